@@ -1,0 +1,1 @@
+"""Weights and a recipe to a batched Q function."""

@@ -1,0 +1,216 @@
+"""What a file says of itself. Facts hold no tensors, so the store can keep them by hash."""
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from evalviz.agents.layers import OWN_MODEL, Layers, group_layers
+from evalviz.agents.structure import IMPALA_STAGE, Structure, connect
+from evalviz.core.errors import BadFile, UsageError
+from evalviz.core.recipe import Fields, Recipe, check_fields
+from evalviz.series.containers import damage_reported
+from evalviz.series.weights import Weights, read_weights
+
+FACTS_VERSION = 1
+SAVED_FORMAT = 1
+ACTIVATIONS = {
+    "relu": "relu", "leakyrelu": "leaky_relu", "tanh": "tanh", "elu": "elu", "gelu": "gelu",
+    "silu": "silu", "swish": "silu",
+}  # fmt: skip
+PASSIVE_MODULES = re.compile(
+    r"Conv2d|Linear|Lazy.*|Sequential|Module(List|Dict)?|Flatten|Identity|Dropout.*|.*Softmax"
+    r"|BatchNorm[12]d|LayerNorm"
+)
+STEP_NOTES = {
+    "num_timesteps": "steps", "total_steps": "steps", "global_step": None, "steps_done": "steps",
+    "step": None, "steps": "steps", "episode": "episodes", "epoch": "epochs",
+}  # fmt: skip
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    """`inputs` is the first convolution's channels, or else the first dense layer's width."""
+
+    container: str
+    layers: tuple[str, ...] = ()
+    description: tuple[str, ...] = ()
+    kernels: tuple[tuple[int, int], ...] = ()
+    pixels: bool = False
+    cells: int = 0
+    pooled_stages: int = 0
+    inputs: int = 0
+    outputs: int = 0
+    values: int = 0
+    batchnorm: bool = False
+    parameters: int = 0
+    digest: str = ""
+    fields: dict[str, Any] = {}
+    self_described: bool = False
+    game: str | None = None
+    step: int | None = None
+    unit: str | None = None
+    algorithm: str | None = None
+    train_seed: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Files that differ here cannot share a recipe."""
+        shape = self.kernels, self.cells, self.inputs, self.outputs, self.values
+        return self.layers, shape, msgspec.json.encode(self.fields), self.game
+
+
+def assemble(data: bytes, recipe: Recipe) -> tuple[Weights, Layers, list[Structure]]:
+    weights = read_weights(data, recipe.network)
+    with damage_reported():
+        layers = group_layers(weights.tensors, recipe.bias == "required")
+        return weights, layers, [connect(member, recipe) for member in layers.members]
+
+
+def read_facts(data: bytes, recipe: Recipe) -> Facts:
+    """Only the recipe's fields that choose and connect layers matter here."""
+    weights, layers, members = assemble(data, recipe)
+    net = members[0]
+    every = [*net.convs, *net.dense, *net.value, *filter(None, [net.embedding])]
+    digest = hashlib.sha256()
+    for layer in every:
+        digest.update(np.ascontiguousarray(layer.weight).data)
+    with damage_reported():
+        fields = _head_fields(weights, layers, net) | _module_fields(weights, net)
+        fields |= _trainer_fields(weights.notes, bool(net.convs))
+        return Facts(
+            container=weights.kind,
+            layers=tuple(layer.name for layer in every),
+            description=_describe(net, len(members)),
+            kernels=tuple((conv.weight.shape[2], conv.weight.shape[3]) for conv in net.convs),
+            pixels=bool(net.convs),
+            cells=net.dense[0].inputs // net.convs[-1].outputs if net.convs else 0,
+            pooled_stages=len(net.convs) // IMPALA_STAGE if net.impala else 0,
+            inputs=every[0].inputs,
+            outputs=net.action[-1].outputs,
+            values=net.value[-1].outputs if net.value else 0,
+            batchnorm=any(layer.norm and "running_mean" in layer.norm.parts for layer in every),
+            parameters=len(members) * sum(p.size for layer in every for p in layer.parts.values()),
+            digest=digest.hexdigest()[:16],
+            warnings=tuple(layers.warnings),
+            **run_notes(weights.notes, fields),
+        )
+
+
+def run_notes(notes: dict[str, Any], fields: Fields) -> dict[str, Any]:
+    """What the file says of its run, as arguments for `Facts`."""
+    try:
+        if saved := notes.get("evalviz"):
+            if saved["format"] != SAVED_FORMAT:
+                raise BadFile("was saved by a newer evalviz. Upgrade evalviz.")
+            fields = fields | check_fields(saved["recipe"], "its recipe")
+            said = {key: saved.get(key) for key in ("game", "step", "unit", "algorithm", "train_seed")}
+            return {"fields": fields, "self_described": bool(saved["described"]), **said}
+        fields = check_fields(fields, "its own settings")
+    except UsageError as error:
+        raise BadFile(f"cannot be used: {error}") from error
+    games = (notes.get(key) for key in ("env_id", "env_name", "env", "game"))
+    counter = next((key for key in STEP_NOTES if type(notes.get(key)) is int), None)
+    unit = "updates" if "pytorch-lightning_version" in notes else STEP_NOTES.get(counter or "")
+    return {
+        "fields": fields,
+        "game": next((game[:80] for game in games if isinstance(game, str)), None),
+        "step": notes[counter] if counter and 0 <= notes[counter] < 2**60 else None,
+        "unit": unit,
+        "train_seed": str(notes["seed"]) if type(notes.get("seed")) is int else None,
+    }
+
+
+def _describe(net: Structure, members: int) -> tuple[str, ...]:
+    lines = [f"the mean of {members} networks, each:"] if members > 1 else []
+    for role, chain in (
+        ("residual convolution" if net.impala else "convolution", net.convs),
+        ("cosine embedding", [net.embedding] if net.embedding else []),
+        ("dense", net.shared),
+        ("advantage" if net.value else "dense", net.action),
+        ("value", net.value),
+    ):
+        for layer in chain:
+            noisy = ", noisy" if "weight_sigma" in layer.parts else ""
+            norm = f", normalised by {layer.norm.name}" if layer.norm else ""
+            lines.append(f"{layer.name} {list(layer.weight.shape)}: {role}{noisy}{norm}")
+    return tuple(lines)
+
+
+def _head_fields(weights: Weights, layers: Layers, net: Structure) -> Fields:
+    if net.embedding:
+        return {"head": "implicit"}
+    if layers.support is not None:
+        support = layers.support
+        if not np.allclose(support, np.linspace(support[0], support[-1], len(support)), atol=1e-3):
+            raise BadFile(f"has an unevenly spaced support. {OWN_MODEL}")
+        return {"head": "categorical", "support": (float(support[0]), float(support[-1]))}
+    if layers.fractions:
+        return {"head": "quantile"}
+    bounds = weights.notes.get("v_min"), weights.notes.get("v_max")
+    return {"support": bounds} if all(isinstance(bound, int | float) for bound in bounds) else {}
+
+
+def _module_fields(weights: Weights, net: Structure) -> Fields:
+    """A pickled module's stock layers know their own strides, padding and kind."""
+    if not weights.modules:
+        return {}
+    fields: Fields = {}
+    convs = [weights.modules[conv.name].fields for conv in net.convs if conv.name in weights.modules]
+    if convs and len(convs) == len(net.convs):
+        if any(conv["dilation"] != (1, 1) or len(set(conv["stride"])) > 1 for conv in convs):
+            raise BadFile(f"has dilated or unevenly strided convolutions. {OWN_MODEL}")
+        named = {"valid": lambda kernel: 0, "same": lambda kernel: kernel // 2}
+        fields["strides"] = [conv["stride"][0] for conv in convs]
+        fields["padding"] = [
+            named[pad](conv["kernel_size"][0]) if isinstance(pad := conv["padding"], str) else pad[0]
+            for conv in convs
+        ]
+    kinds = []
+    for name, module in weights.modules.items():
+        if not module.module.startswith("torch.nn") or PASSIVE_MODULES.fullmatch(module.name):
+            continue
+        if module.name.lower() in ACTIVATIONS and module.fields.get("negative_slope", 0.01) == 0.01:
+            kinds.append(ACTIVATIONS[module.name.lower()])
+        elif not (net.impala and module.name == "MaxPool2d"):
+            raise BadFile(f"has a {module.name} layer ({name}) that evalviz cannot rebuild. {OWN_MODEL}")
+    if len(set(kinds)) == 1 and len(kinds) >= len(net.convs) + len(net.dense) - 1:
+        fields["activation"] = kinds[0]
+    elif kinds:  # other activations may be calls in `forward`, which a pickle does not keep
+        fields["dense_activation"] = kinds[-1]
+    return fields
+
+
+def _activation(name: str) -> str:
+    key = re.sub(r"[^a-z]", "", name.lower().rpartition(".")[2])
+    if key not in ACTIVATIONS:
+        raise BadFile(f"uses the activation {name:.60}, which evalviz lacks. {OWN_MODEL}")
+    return ACTIVATIONS[key]
+
+
+def _trainer_fields(notes: dict[str, Any], pixels: bool) -> Fields:
+    """Settings that Stable-Baselines3 and d3rlpy save beside the weights."""
+    fields: Fields = {}
+    if "input_shape" in notes:
+        if "activation_fn" in notes:
+            fields["dense_activation"] = _activation(notes["activation_fn"])
+        if "n_quantiles" in notes:
+            fields |= {"head": "quantile", "layout": "atoms_first"}
+        if pixels:
+            fields["scale"] = 255.0 if notes.get("normalize_images", True) else 1.0
+        if pixels and len(notes["input_shape"]) == 3 and notes["input_shape"][1:] != [84, 84]:
+            fields["size"] = notes["input_shape"][1:]
+    if "d3rlpy" in notes:
+        config = notes["d3rlpy"]["config"]["params"]
+        encoder = config["encoder_factory"]["params"]
+        if encoder.get("use_dense") or encoder.get("exclude_last_activation") or encoder.get("last_activation"):
+            raise BadFile(f"has a d3rlpy encoder that evalviz cannot rebuild. {OWN_MODEL}")
+        fields["activation"] = _activation(encoder.get("activation", "relu"))
+        fields["scale"] = 255.0 if config["observation_scaler"]["type"] == "pixel" else 1.0
+        if encoder.get("filters"):
+            fields["strides"] = [stride for _, _, stride in encoder["filters"]]
+        if config["q_func_factory"]["type"] == "qr":
+            fields["head"] = "quantile"
+    return fields

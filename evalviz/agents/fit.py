@@ -1,0 +1,166 @@
+"""Fits a network to a game: the recipe that its file, its dialect and the user add up to."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from evalviz.agents.dialects import Dialect
+from evalviz.agents.facts import Facts
+from evalviz.agents.geometry import Geometry, geometries
+from evalviz.core.episode import Game
+from evalviz.core.errors import BadFile
+from evalviz.core.recipe import Fields, Origin, Recipe, applicable, check_fields
+from evalviz.core.text import listing
+from evalviz.games import catalogue
+from evalviz.games.catalogue import ACTION_NAMES, RAM_BYTES, GameId
+
+# Fewer atoms than this is more likely a head for another game's actions.
+MIN_ATOMS = 8
+C51_ATOMS = (51, 101)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that bears on a recipe. `observed` means that the user's function makes the frames."""
+
+    facts: Facts
+    dialect: Dialect
+    game_id: GameId
+    user: Fields
+    observed: bool = False
+
+    @property
+    def pinned(self) -> Fields:
+        """What trial play may not vary."""
+        return check_fields(self.facts.fields, "the file") | self.user
+
+    def recipe(self, trial: Fields | None = None) -> tuple[Recipe, dict[str, Origin]]:
+        game, facts = self.game_id.game, self.facts
+        observation = "pixels" if facts.pixels else "ram" if game.atari else "vector"
+        plain: Fields = {"scale": 1.0} if self.observed or not game.atari else {}
+        if observation == "ram":
+            plain |= {"start": (), "restart": (), "life_refill": False}
+        # A dialect's wrappers pool frames themselves, whatever the id would do.
+        hints = self.game_id.hints if self.dialect.settled != "always" else {}
+        fields: Fields = {}
+        origins: dict[str, Origin] = dict.fromkeys(Recipe.__struct_fields__, "default")
+        sources: tuple[tuple[Origin, Fields], ...] = (
+            ("default", plain | hints),
+            ("dialect", self.dialect.fields if facts.pixels else _network_only(self.dialect.fields)),
+            ("trial", trial or {}),
+            ("file", {"observation": observation} | check_fields(facts.fields, "the file")),
+            ("user", self.user),
+        )
+        for origin, values in sources:
+            fields |= values
+            origins |= dict.fromkeys(values, origin)
+        if facts.pixels and not game.atari:
+            raise BadFile(f"takes pictures, but {game.name} gives vectors. Check --game.")
+
+        implied = _stack(facts, game, fields, self.observed) | _actions(facts, game, fields)
+        origins |= {name: "file" for name in implied if name not in fields}
+        fields = implied | fields
+        fields.setdefault("head", _likely_head(facts, game, Recipe(**fields)))
+        if facts.kernels:
+            fields = _geometry(facts, fields) | fields
+        # Fields that do not apply keep their defaults, so that they cannot split the store.
+        recipe = Recipe(**applicable(Recipe(**fields)))
+        return recipe, {name: origins[name] for name in applicable(recipe)}
+
+
+def _network_only(fields: Fields) -> Fields:
+    return {name: fields[name] for name in ("head", "layout", "norm_order", "scale") if name in fields}
+
+
+def _stack(facts: Facts, game: Game, fields: Fields, observed: bool) -> Fields:
+    if not facts.inputs or (observed and "stack" in fields):
+        return {} if facts.pixels else {"stack": 1}
+    if facts.pixels:
+        width, what = (3 if fields.get("grey") == "none" else 1), "channels a frame"
+    elif observed:
+        return {"stack": 1}
+    else:
+        width = RAM_BYTES if game.atari else catalogue.vector_spaces(game.name)[0]
+        what = "bytes of RAM" if game.atari else "numbers"
+    stack = fields.get("stack", max(facts.inputs // width, 1))
+    if stack * width != facts.inputs or stack > 64:
+        raise BadFile(
+            f"takes {facts.inputs} inputs, but {game.name} gives {width} {what}"
+            f"{f', stacked {stack} deep' if stack > 1 else ''}. Check --game and the recipe's stack."
+        )
+    return {"stack": stack}
+
+
+def _fits(facts: Facts, actions: int, head: str | None) -> bool:
+    atoms, spare = divmod(facts.outputs, actions)
+    if spare or facts.values > 1:
+        return not spare and atoms == facts.values
+    if head in ("scalar", "implicit"):
+        return atoms == 1
+    return atoms > 1 if head else atoms == 1 or (atoms >= MIN_ATOMS and facts.outputs > len(ACTION_NAMES))
+
+
+def _actions(facts: Facts, game: Game, fields: Fields) -> Fields:
+    options = [fields["actions"]] if "actions" in fields else ["minimal", "full"]
+    counts = [len(catalogue.action_set(game, Recipe(actions=option))) for option in options]
+    fitting = [(o, n) for o, n in zip(options, counts, strict=True) if _fits(facts, n, fields.get("head"))]
+    if not fitting:
+        outputs = facts.outputs // max(facts.values, 1)
+        full = f" ({counts[-1]} in the full set)" if counts[-1] != counts[0] else ""
+        remedy = ", or name the actions, as in --set actions=NOOP,RIGHT,LEFT" if game.atari else ""
+        raise BadFile(
+            f"has a head of {outputs} outputs, but {game.name} has {counts[0]} actions{full}. "
+            f"Check --game{remedy}."
+        )
+    # 918 outputs are 18 actions of 51 atoms, though 6 of 153 would fit as well.
+    usual = [pair for pair in fitting if facts.outputs // pair[1] in (1, 32, 200, *C51_ATOMS)]
+    return {"actions": (usual or fitting)[0][0]}
+
+
+def atoms(facts: Facts, game: Game, recipe: Recipe) -> int:
+    return facts.outputs // len(catalogue.action_set(game, recipe))
+
+
+def _likely_head(facts: Facts, game: Game, recipe: Recipe) -> str:
+    count = atoms(facts, game, recipe)
+    return "scalar" if count == 1 else "categorical" if count in C51_ATOMS else "quantile"
+
+
+def likely_geometries(facts: Facts, fields: Fields) -> list[Geometry]:
+    sized = "size" in fields or "trim" in fields
+    return geometries(
+        facts.kernels,
+        facts.cells,
+        facts.pooled_stages,
+        Recipe(**fields).state_shape[1:] if sized else None,
+        fields.get("strides", ()),
+        fields.get("padding", ()),
+    )
+
+
+def _geometry(facts: Facts, fields: Fields) -> Fields:
+    found = likely_geometries(facts, fields)
+    if not found:
+        given = {name: list(fields[name]) for name in ("size", "strides", "padding") if name in fields}
+        under = f" under {msgspec.json.encode(given).decode()}" if given else ""
+        raise BadFile(
+            f"has {len(facts.kernels)} convolutions that cannot leave the {facts.cells} positions "
+            f"its dense layer takes{under}. Give size, strides and padding with --set, or use --model."
+        )
+    size, strides, padding = found[0]
+    upright = fields.get("axes", "upright") == "upright"
+    return {"size": size if upright else size[::-1], "strides": strides, "padding": padding}
+
+
+def games_that_fit(facts: Facts) -> str:
+    """For a path that names no game: a sentence on which could be meant."""
+    vector = {"CartPole-v1": (4, 2), "MountainCar-v0": (2, 3), "Acrobot-v1": (6, 3), "LunarLander-v3": (8, 4)}
+    head = facts.fields.get("head")
+    if facts.pixels or (facts.inputs and facts.inputs % RAM_BYTES == 0):
+        counts = {name: len(actions) for name, actions in catalogue.minimal_actions().items()}
+        if facts.outputs // max(facts.values, 1) == len(ACTION_NAMES):
+            return "Its 18 actions fit every Atari game."
+    else:
+        counts = {name: actions for name, (width, actions) in vector.items() if width == facts.inputs}
+    games = [name for name, count in counts.items() if _fits(facts, count, head)]
+    return f"Its head fits {listing(games, 40)}." if games else "Its head fits no game's own actions."

@@ -1,0 +1,176 @@
+"""Groups tensors into layers, and picks one network where a file holds several."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from evalviz.core.errors import BadFile
+from evalviz.core.text import listing, words
+
+OWN_MODEL = "Export it to ONNX, or pass --model file.py:factory."
+_PARAMETER = re.compile(
+    r"(?i)(?:(?P<layer>.*?)\.)?(?P<role>"
+    r"(?:(?:mu|sigma|epsilon|eps)[._])?(?:weight|bias|w|b)(?:_(?:mu|sigma|epsilon|eps|noise))?"
+    r"|running_mean|running_var|num_batches_tracked|eps_[pq]|eps(?:ilon)?_(?:in|out)(?:put)?)"
+)
+_SUPPORT = re.compile(r"(?:.*\.)?_?(?:supports?|atoms|z_values|z_atoms|z)")
+_FRACTIONS = re.compile(r"(?:.*\.)?_?(?:tau_hats?|taus?|cumulative_density)")
+ONLINE_WORDS = frozenset(["online", "policy", "main", "eval", "local", "current", "train"])
+
+
+@dataclass(eq=False)
+class Layer:
+    """A convolution, a dense layer or a norm. `parts` holds its tensors by role."""
+
+    name: str
+    parts: dict[str, np.ndarray] = field(default_factory=dict)
+    norm: "Layer | None" = None
+
+    @property
+    def weight(self) -> np.ndarray:
+        return self.parts["weight"]
+
+    @property
+    def inputs(self) -> int:
+        return int(self.weight.shape[1])
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def is_norm(self) -> bool:
+        return "running_mean" in self.parts or self.weight.ndim in (1, 3)
+
+    def rows(self, rows: slice) -> "Layer":
+        return replace(self, parts={role: part[rows] for role, part in self.parts.items()})
+
+
+@dataclass
+class Layers:
+    """`members` has one list of layers for each member of an ensemble, so usually one."""
+
+    members: list[list[Layer]]
+    support: np.ndarray | None
+    fractions: bool
+    warnings: list[str]
+
+
+def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
+    grouped: dict[str, Layer] = {}
+    support, fractions, unused = None, False, []
+    for name, tensor in tensors.items():
+        if re.search(r"weight_(ih|hh)", name):
+            raise BadFile(f"is a recurrent network ({name}), which evalviz does not play.")
+        if match := _PARAMETER.fullmatch(name):
+            if role := _role(match["role"].lower()):
+                if not np.isfinite(tensor).all():
+                    raise BadFile(
+                        f"has non-finite weights in {name}: training diverged. Use an earlier file."
+                    )
+                layer = match["layer"] or ""
+                grouped.setdefault(layer, Layer(layer)).parts[role] = tensor
+        elif _SUPPORT.fullmatch(name) and tensor.size > 1:
+            support = tensor.ravel()
+        elif _FRACTIONS.fullmatch(name):
+            fractions = True
+        elif tensor.size > 1:
+            unused.append(name)
+
+    layers = _complete(list(grouped.values()))
+    members, warnings = _copies(layers)
+    members = [_attach_norms(member) for member in members]
+    if bias_required:
+        _check_biases(members[0])
+    home = members[0][0].name.partition(".")[0] + "."
+    whole = len({layer.name.partition(".")[0] for layer in members[0]}) > 1
+    if unused := [name for name in unused if whole or name.startswith(home)]:
+        warnings.append(f"tensors that play no part here: {listing(unused)}. If they should: {OWN_MODEL}")
+    return Layers(members, support, fractions, warnings)
+
+
+def _role(text: str) -> str | None:
+    """Saved noise is dropped: it is one stale draw from training."""
+    if text.startswith("running"):
+        return text
+    if re.search("eps|noise|tracked", text):
+        return None
+    kind = "weight" if {"weight", "w"} & set(re.split(r"[._]", text)) else "bias"
+    return f"{kind}_sigma" if "sigma" in text else kind
+
+
+def _complete(layers: list[Layer]) -> list[Layer]:
+    kept: list[Layer] = []
+    for layer in layers:
+        parts = layer.parts
+        if "running_mean" in parts:  # BatchNorm without affine parameters
+            parts.setdefault("weight", np.ones_like(parts["running_mean"]))
+        if "weight" in parts and layer.weight.size and 1 <= layer.weight.ndim <= 4:
+            if "bias" in parts and layer.weight.ndim == 2 and parts["bias"].size != layer.outputs:
+                raise BadFile(f"has a layer {layer.name} whose bias does not fit it. {OWN_MODEL}")
+            kept.append(layer)
+        elif kept and list(parts) == ["bias"] and parts["bias"].size == 1 and "bias" not in kept[-1].parts:
+            kept[-1].parts["bias"] = np.full(kept[-1].outputs, parts["bias"].item(), np.float32)
+        else:
+            raise BadFile(f"lacks the tensor {layer.name}.weight. Save the whole state dict.")
+    if not any(layer.weight.ndim == 2 for layer in kept):
+        raise BadFile(f"has no dense layer, so it is no Q network that evalviz knows. {OWN_MODEL}")
+    return kept
+
+
+def _copies(layers: list[Layer]) -> tuple[list[list[Layer]], list[str]]:
+    """Numbered copies of one network are an ensemble; named ones are alternatives."""
+    for depth in range(1, min(layer.name.count(".") for layer in layers) + 1):
+        groups: dict[str, list[Layer]] = defaultdict(list)
+        for layer in layers:
+            groups[".".join(layer.name.split(".")[:depth])].append(layer)
+        shapes = {
+            tuple((layer.name[len(prefix) :], layer.weight.shape) for layer in group)
+            for prefix, group in groups.items()
+        }
+        if len(groups) == 1 or len(shapes) > 1:
+            continue
+        if all(prefix.rpartition(".")[2].isdigit() for prefix in groups):
+            return list(groups.values()), []
+        online = [prefix for prefix in groups if ONLINE_WORDS & set(words(prefix.rpartition(".")[2]))]
+        if len(online) == 1:
+            return [groups[online[0]]], []
+        first = next(iter(groups))
+        return [groups[first]], [
+            f"holds {len(groups)} networks ({listing(list(groups))}); {first} was taken to be the "
+            "online one. Choose with --set network=NAME."
+        ]
+    return [layers], []
+
+
+def _attach_norms(layers: list[Layer]) -> list[Layer]:
+    """A norm follows its layer, or else all the norms were declared apart, in order."""
+    main = [layer for layer in layers if not layer.is_norm]
+    pairs = [(layers[i - 1], norm) for i, norm in enumerate(layers) if norm.is_norm]
+    if layers[0].is_norm or any(h.is_norm or h.outputs != n.outputs for h, n in pairs):
+        free, pairs = list(main), []
+        for norm in (layer for layer in layers if layer.is_norm):
+            host = next((layer for layer in free if layer.outputs == norm.outputs), None)
+            if host is None:
+                raise BadFile(f"has a layer {norm.name} that follows no other. {OWN_MODEL}")
+            free.remove(host)
+            pairs.append((host, norm))
+    for host, norm in pairs:
+        batch = "running_var" in norm.parts and "running_mean" in norm.parts
+        # Beside a convolution, one weight a channel could be GroupNorm or PReLU as well.
+        if not batch and ("bias" not in norm.parts or norm.weight.ndim != host.weight.ndim - 1):
+            raise BadFile(f"has a layer {norm.name} that is no BatchNorm or LayerNorm. {OWN_MODEL}")
+        host.norm = norm
+    return main
+
+
+def _check_biases(layers: list[Layer]) -> None:
+    if any("bias" in layer.parts for layer in layers):
+        for layer in layers:
+            if "bias" not in layer.parts and layer.norm is None:
+                raise BadFile(
+                    f"lacks the tensor {layer.name}.bias, which its other layers have. "
+                    "If that is by design: --set bias=optional"
+                )

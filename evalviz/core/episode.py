@@ -1,0 +1,84 @@
+"""An episode, and everything that can change one."""
+
+import hashlib
+
+import msgspec
+
+from evalviz.core.protocol import Protocol
+from evalviz.core.recipe import Recipe
+
+# Raise this with any change that could alter a game: stored episodes then stop matching.
+PLAY_VERSION = 1
+RANDOM = "random"
+STALL_FRAMES = 18_000
+
+
+class Game(msgspec.Struct, frozen=True):
+    """An ALE ROM such as `ms_pacman`, or a Gymnasium id such as `CartPole-v1`."""
+
+    name: str
+    atari: bool = True
+    mode: int | None = None
+    difficulty: int | None = None
+
+    @property
+    def label(self) -> str:
+        """The name, with whatever makes this another game than the one others report."""
+        variant = [f"mode {self.mode}"] * (self.mode is not None)
+        variant += [f"difficulty {self.difficulty}"] * (self.difficulty is not None)
+        return f"{self.name} ({', '.join(variant)})" if variant else self.name
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """With a seed and an index, this decides an episode. `weights` is a hash, or `random`."""
+
+    weights: str
+    recipe: Recipe
+    game: Game
+    protocol: Protocol
+    emulator: str
+    code: str = ""
+    precision: str = "float32"
+    logic: int = PLAY_VERSION
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:32]
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """What a summary needs of one game. `digest` is equal for games played identically."""
+
+    seed: int
+    index: int
+    score: float
+    steps: int
+    frames: int
+    noops: int
+    truncated: bool
+    stalled: bool
+    wrapped: bool
+    digest: str
+
+
+class Episode(msgspec.Struct, frozen=True, kw_only=True):
+    """One game, from which every screen can be rebuilt without the network.
+
+    `actions` has one byte a step: the output chosen, after exploration. `rewards` pairs each
+    scoring step with its points; step -1 is the opening, before the first decision.
+    """
+
+    outcome: Outcome
+    actions: bytes
+    rewards: tuple[tuple[int, float], ...]
+    deaths: tuple[int, ...]
+
+
+def counter_wrapped(rewards: tuple[tuple[int, float], ...]) -> bool:
+    """Whether one step took away nearly all of a large score, as a counter rolling over does."""
+    total = 0.0
+    for _, reward in rewards:
+        if total >= 9_000 and reward <= -0.8 * total:
+            return True
+        total += reward
+    return False

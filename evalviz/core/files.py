@@ -1,0 +1,70 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from evalviz.core.errors import EvalvizError, one_line
+
+
+def check_writable(path: Path) -> None:
+    """Fail before any work if `path` could not be written after it."""
+    if path.is_dir():
+        raise EvalvizError(f"{path}: is a folder, where a file must go. Choose another output.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    probe = folder / f".evalviz-{secrets.token_hex(4)}"
+    try:
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def check_new(path: Path, force: bool) -> None:
+    """Like `check_writable`, for outputs too costly to replace unasked."""
+    if path.exists() and not force:
+        raise EvalvizError(f"{path}: already exists. Pass --force to replace it.")
+    check_writable(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`, which takes its name only if the block succeeds."""
+    partial = path.with_name(f".evalviz-{secrets.token_hex(4)}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        elif partial.exists():
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A UTF-8 file of at most `limit` bytes, with or without a byte-order mark."""
+    try:
+        if path.stat().st_size > limit:
+            raise EvalvizError(f"{path}: is over the limit of {limit:,} bytes. Is it the right file?")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise EvalvizError(f"{path}: is not UTF-8 text. Save it again as UTF-8.") from error
+    except OSError as error:
+        raise EvalvizError(f"{path}: cannot be read ({one_line(error)}). Check the path.") from error
+
+
+def _unwritable(path: Path, error: OSError) -> EvalvizError:
+    return EvalvizError(
+        f"{path}: cannot be written ({one_line(error)}). Choose another place, or make room."
+    )

@@ -1,0 +1,18 @@
+"""How long work reports itself. The library is silent unless given one of these."""
+
+
+class Progress:
+    def note(self, text: str) -> None:
+        """Something assumed or decided, told before the work that rests on it."""
+
+    def start(self, label: str, total: int) -> None:
+        """A stage of `total` units begins."""
+
+    def advance(self, units: int = 1) -> None:
+        """Part of the stage is done."""
+
+    def finish(self) -> None:
+        """The stage is over."""
+
+
+SILENT = Progress()

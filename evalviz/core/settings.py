@@ -1,0 +1,83 @@
+"""From what users type to checked values."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from evalviz.core.errors import UsageError, one_line, suggest
+from evalviz.core.files import read_text
+
+T = TypeVar("T", bound=msgspec.Struct)
+TOML_LIMIT = 1_000_000
+MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, TOML_LIMIT))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path}: is not valid TOML: {one_line(error)}. "
+            "Text needs straight quotes, and paths forward slashes."
+        ) from error
+
+
+def convert(values: Mapping[str, Any], kind: type[T], where: str) -> T:
+    """Check `values` against `kind`. A mistake is reported with `where` and its key."""
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    lead = f"{where}: " if where else ""
+    checked = {}
+    for key, value in values.items():
+        if key not in fields:
+            raise UsageError(f"{lead}unknown key {key!r}.{suggest(key, fields)}")
+        try:
+            checked[key] = msgspec.convert(value, fields[key].type, strict=False)
+        except msgspec.ValidationError as error:
+            advice = _choices(msgspec.inspect.type_info(fields[key].type)) or error
+            raise UsageError(f"{lead}{key} = {value!r:.80} is not valid. {advice}.") from error
+    for field in fields.values():
+        if field.required and field.name not in checked:
+            raise UsageError(f"{lead}the key {field.name!r} is missing. Add it.")
+    return kind(**checked)
+
+
+def _choices(info: msgspec.inspect.Type) -> str:
+    if isinstance(info, msgspec.inspect.LiteralType):
+        return "Choose from " + ", ".join(map(str, info.values))
+    if isinstance(info, msgspec.inspect.VarTupleType):
+        return _choices(info.item_type)
+    if isinstance(info, msgspec.inspect.UnionType) and len(info.types) == 2:
+        return _choices(info.types[0]) if info.includes_none else ""
+    return ""
+
+
+def parse_count(text: str) -> int:
+    """`50k`, `2.5M` or `1_000` as a whole number."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?(?:e\d)?)\s?([kmgb]?)", _bare(text))
+    if not match:
+        raise UsageError(f"{text!r:.40} is not a count. Write it like 50000, 50k or 2.5M.")
+    return round(float(match[1]) * MULTIPLIERS[match[2]])
+
+
+def parse_size(text: str) -> int:
+    """`5MB` as decimal bytes."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?)\s?([kmg]?)b?", _bare(text))
+    if not match:
+        raise UsageError(f"{text!r:.40} is not a size. Write it like 800kB or 5MB.")
+    return round(float(match[1]) * MULTIPLIERS[match[2]])
+
+
+def short_count(number: float) -> str:
+    """50000 as `50k`, but only where no digit is lost."""
+    for size, suffix in ((10**6, "M"), (10**3, "k")):
+        if size <= abs(number) < size * 1000 and number % (size // 100) == 0:
+            return f"{number / size:g}{suffix}"
+    return f"{number:,.0f}"
+
+
+def _bare(text: str) -> str:
+    return text.strip().lower().replace("_", "")

@@ -1,0 +1,53 @@
+"""Users' text, kept as text wherever it goes."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(map(csv_cell, header))
+    writer.writerows(map(csv_cell, row) for row in rows)
+    return buffer.getvalue()
+
+
+def csv_cell(value: object) -> object:
+    """A leading apostrophe stops a spreadsheet from running text as a formula."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value
+
+
+def file_stem(name: str) -> str:
+    """A run's name as a file name on any system."""
+    return re.sub(r'[\x00-\x1f<>:"/\\|?*]+', "_", name).strip(". ")[:150] or "run"
+
+
+def number(value: float | None, missing: str = "-") -> str:
+    """A score for people: one decimal, or more where that would hide it."""
+    if value is None:
+        return missing
+    return f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value + 0.0:,.1f}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Sequence[object], most: int = 5) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def natural(text: str) -> list[tuple[int, str]]:
+    """A sort key under which `layer2` comes before `layer10`."""
+    parts = re.split(r"([0-9]{1,30})", text)
+    return [(int(part), "") if i % 2 else (0, part) for i, part in enumerate(parts)]
+
+
+def words(name: str) -> list[str]:
+    """`fcAdv_1.weight` as fc, adv, 1, weight."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)]

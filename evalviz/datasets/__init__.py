@@ -1,0 +1,1 @@
+"""Transitions from episodes: record, mix, filter, iterate, export, diagnose."""

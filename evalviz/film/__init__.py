@@ -1,0 +1,1 @@
+"""Replayed screens to labels and overlays, to a layout, to streaming encoders."""

@@ -1,0 +1,148 @@
+"""An Atari game under a protocol, seen through a recipe."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from evalviz.core.code import Function
+from evalviz.core.episode import Setup
+from evalviz.games import emulator
+from evalviz.games.catalogue import FIRE, NOOP, base_actions, minimal_actions
+from evalviz.games.pixels import Pixels
+from evalviz.games.session import Session, chance, noop_count
+
+# Trial games start after whole steps of no-ops: some sound agents lose from any other start.
+TRIAL_SEED = -1
+
+
+class AtariSession(Session):
+    """`see=False` skips the observations, for replays that need only the screens."""
+
+    frame_seconds = 1 / 60
+
+    def __init__(
+        self, setup: Setup, seed: int, index: int, observe: Function | None, see: bool
+    ) -> None:
+        super().__init__(setup, seed, index)
+        recipe = setup.recipe
+        self.on_frame: Callable[[], None] | None = None
+        self._console = emulator.borrow(setup.game)
+        self.ale = self._console.ale
+        self._observe, self._see = observe, see
+        self._sticky = chance(seed, index, "sticky").random
+        self._jitter = chance(seed, index, "skip").random
+        self.held = NOOP
+
+        height, width = self.ale.getScreenDims()
+        grey = recipe.grey == "ale" and observe is None
+        shape = (height, width) if grey else (height, width, 3)
+        self._screens = [np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)]
+        self._grab = self.ale.getScreenGrayscale if grey else self.ale.getScreenRGB
+        self._pixels = Pixels(recipe, height)
+        # How many of a step's last frames the observation is made from.
+        self._looks = 0 if not see else 1 if recipe.pool == "none" else 2
+        if see and recipe.stack_of == "frames":
+            self._looks = recipe.skip + recipe.skip_jitter
+
+        fire = setup.protocol.fire
+        self._start = self._presses(recipe.start, allowed=True, ensure=fire)
+        self._restart = self._presses(recipe.restart, allowed=fire, ensure=fire)
+
+    def _presses(self, indices: tuple[int, ...], allowed: bool, ensure: bool) -> list[int]:
+        game = self.setup.game
+        actions = base_actions(game, self.setup.recipe)
+        presses = [actions[index] for index in indices if index < len(actions)]
+        has_fire = FIRE in minimal_actions()[game.name]
+        if not allowed or FIRE not in actions:
+            return [press for press in presses if press == NOOP]
+        return [*presses, FIRE] if ensure and has_fire and FIRE not in presses else presses
+
+    def _begin(self) -> float:
+        self._console.new_game()
+        multiple = self.setup.recipe.skip if self.seed == TRIAL_SEED else 1
+        self.noops = noop_count(self.setup.protocol.noops, self.seed, self.index, multiple)
+        reward = self._emulate(NOOP, self.noops, looks=0)
+        if self._see:
+            self._look()
+            self._look()
+            self._refill(self._frame())
+        for press in self._start:
+            reward += self._hold(press)
+        if self._see and self._start:
+            self._refill(self.stack[-1])
+        self.lives = self.ale.lives()
+        return reward
+
+    def _step(self, action: int) -> float:
+        reward = self._hold(action)
+        lives = self.ale.lives()
+        if lives < self.lives:
+            self.deaths.append(len(self.actions) - 1)
+            # Some games show no lives for a while before they end; that starts no new life.
+            if lives > 0 and not self.done:
+                for press in self._restart:
+                    reward += self._hold(press)
+                if self._see and self.setup.recipe.life_refill:
+                    self._refill(self.stack[-1])
+                lives = self.ale.lives()
+        self.lives = lives
+        return reward
+
+    def _hold(self, action: int) -> float:
+        """One step's worth of frames, and its observation."""
+        if self.done:
+            return 0
+        recipe = self.setup.recipe
+        count = recipe.skip
+        if recipe.skip_jitter:
+            count += int(self._jitter() * (2 * recipe.skip_jitter + 1)) - recipe.skip_jitter
+        reward = self._emulate(action, max(count, 1), self._looks)
+        if self._see and recipe.stack_of == "steps":
+            self.stack.append(self._frame())
+        return reward
+
+    def _emulate(self, action: int, count: int, looks: int) -> float:
+        ale, protocol = self.ale, self.setup.protocol
+        sticky, each = protocol.sticky, looks and self.setup.recipe.stack_of == "frames"
+        reward = 0
+        for left in range(count, 0, -1):
+            if not sticky or self._sticky() >= sticky:
+                self.held = action
+            reward += ale.act(self.held)
+            self.executed.append(self.held)
+            self.frames += 1
+            over = ale.game_over()
+            if left <= looks or (looks and over):
+                self._look()
+                if each:
+                    self.stack.append(self._frame())
+            if self.on_frame:
+                self.on_frame()
+            if over or self.frames >= protocol.max_frames:
+                self.terminated, self.truncated = over, not over
+                break
+        return reward
+
+    def _look(self) -> None:
+        if self.setup.recipe.observation != "ram":
+            self._screens.reverse()
+            self._grab(self._screens[1])
+
+    def _frame(self) -> np.ndarray:
+        recipe = self.setup.recipe
+        if recipe.observation == "ram":
+            ram: np.ndarray = self.ale.getRAM()
+            return np.array(self._observe(ram), np.float32) if self._observe else ram
+        older, newer = self._screens
+        if self._observe is None:
+            return self._pixels.frame(older, newer)
+        screen = newer.copy() if recipe.pool == "none" else np.maximum(older, newer)
+        frame = np.array(self._observe(screen), np.float32)
+        return frame[None] if frame.ndim == 2 else frame
+
+    def rgb(self) -> np.ndarray:
+        screen: np.ndarray = self.ale.getScreenRGB()
+        return screen
+
+    def close(self) -> None:
+        emulator.give_back(self._console)

@@ -1,0 +1,166 @@
+"""Which game a name or a path means, and its actions, without loading an emulator."""
+
+import csv
+import functools
+import re
+from collections.abc import Iterator
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evalviz.core.episode import Game
+from evalviz.core.errors import EvalvizError, UsageError, one_line, suggest
+from evalviz.core.recipe import Fields, Recipe
+from evalviz.core.text import words
+
+ACTION_NAMES = (
+    "NOOP", "FIRE", "UP", "RIGHT", "LEFT", "DOWN", "UPRIGHT", "UPLEFT", "DOWNRIGHT", "DOWNLEFT",
+    "UPFIRE", "RIGHTFIRE", "LEFTFIRE", "DOWNFIRE",
+    "UPRIGHTFIRE", "UPLEFTFIRE", "DOWNRIGHTFIRE", "DOWNLEFTFIRE",
+)  # fmt: skip
+NOOP, FIRE = 0, 1
+RAM_BYTES = 128
+VECTOR_ACTIONS = {
+    "CartPole": ("LEFT", "RIGHT"),
+    "MountainCar": ("LEFT", "COAST", "RIGHT"),
+    "Acrobot": ("TORQUE -1", "NONE", "TORQUE +1"),
+    "LunarLander": ("NOOP", "LEFT", "MAIN", "RIGHT"),
+}
+ALIASES = {"montezumasrevenge": "montezumarevenge", "upanddown": "upndown"}
+PATH_DEPTH = 6
+_ATARI_ID = re.compile(r"(?:ale)?(.+?)(ram)?(noframeskip|deterministic)?(?:v([045]))?")
+
+
+class GameId(NamedTuple):
+    """A game, and what the spelling of its id says about how the agent was trained."""
+
+    game: Game
+    spelling: str
+    sticky: bool
+    hints: Fields
+
+
+@functools.cache
+def minimal_actions() -> dict[str, tuple[int, ...]]:
+    """Read from a table because loading every ROM takes 12 s. A test holds it to the emulator."""
+    lines = resources.files(__package__).joinpath("atari.csv").read_text().splitlines()
+    return {row["game"]: tuple(map(int, row["actions"].split())) for row in csv.DictReader(lines)}
+
+
+@functools.cache
+def _roms() -> dict[str, str]:
+    return {_squash(name): name for name in minimal_actions()}
+
+
+def _squash(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", text.lower())
+
+
+def atari_id(text: str) -> GameId | None:
+    match = _ATARI_ID.fullmatch(_squash(text)[:100])
+    rom = match and _roms().get(ALIASES.get(match[1], match[1]))
+    if not match or not rom:
+        return None
+    _, _, kind, version = match.groups()
+    hints: Fields = {}
+    if kind == "deterministic" or version == "5":
+        hints["pool"] = "none"
+        if kind and rom == "space_invaders":  # Gym skipped 3 here, to keep the shots visible
+            hints["skip"] = 3
+    return GameId(Game(rom), text, version in ("0", "5"), hints)
+
+
+def resolve(text: str) -> GameId:
+    """The game that a user's `text` names, under any spelling."""
+    if found := atari_id(text):
+        return found
+    registry = _registry()
+    stem, _, version = text.rpartition("-v") if re.search(r"-v\d+$", text) else (text, "", "")
+    specs = [spec for spec in registry.values() if _squash(spec.id.split("-v")[0]) == _squash(stem)]
+    if not specs:
+        known = [*minimal_actions(), *VECTOR_ACTIONS]
+        bare = re.sub(r"(?i)^ale/|noframeskip|deterministic", "", stem)
+        hint = suggest(bare.lower(), known) or " Give an ALE game, such as pong, or a Gymnasium id."
+        raise UsageError(f"Unknown game {text!r:.80}.{hint}")
+    exact = [spec for spec in specs if str(spec.version) == version]
+    spec = max(exact or specs, key=lambda spec: spec.version or 0)
+    return GameId(Game(spec.id, atari=False), text, False, {})
+
+
+def games_in_path(path: str) -> Iterator[GameId]:
+    """The games that a path names, from the file outwards."""
+    vector = {name.lower(): name for name in VECTOR_ACTIONS}
+    for part in reversed(Path(path).absolute().parts[-PATH_DEPTH:]):
+        tokens = words(part)
+        # Longest first, so that ms_pacman is not pacman and an id keeps its version.
+        for length in range(min(len(tokens), 8), 0, -1):
+            spans = ["".join(tokens[i : i + length]) for i in range(len(tokens) - length + 1)]
+            # Two letters are too often something else: "et al", or part of a random name.
+            found = [atari_id(span) for span in spans if len(span) > 2]
+            for span in spans:
+                name, version = re.fullmatch(r"(.*?)(?:v(\d))?", span).groups()  # type: ignore[union-attr]
+                if name in vector:
+                    found.append(resolve(vector[name] + (f"-v{version}" if version else "")))
+            if any(found):
+                yield from filter(None, found)
+                break
+
+
+def base_actions(game: Game, recipe: Recipe) -> tuple[int, ...]:
+    """The emulator actions of the environment that the trainer's wrappers pressed keys in."""
+    full = tuple(range(len(ACTION_NAMES)))
+    return full if recipe.actions == "full" else minimal_actions()[game.name]
+
+
+def action_set(game: Game, recipe: Recipe) -> tuple[int, ...]:
+    """The game's action for each of the network's outputs."""
+    if not game.atari:
+        return tuple(range(vector_spaces(game.name)[1]))
+    if isinstance(recipe.actions, str):
+        return base_actions(game, recipe)
+    names = [name.upper() for name in recipe.actions]
+    if not names or not set(names) <= set(ACTION_NAMES):
+        raise UsageError(
+            f"actions = {list(recipe.actions)} is not valid. "
+            f"Give minimal, full, or a list from {', '.join(ACTION_NAMES)}."
+        )
+    return tuple(ACTION_NAMES.index(name) for name in names)
+
+
+def action_names(game: Game, recipe: Recipe) -> tuple[str, ...]:
+    actions = action_set(game, recipe)
+    if game.atari:
+        return tuple(ACTION_NAMES[action] for action in actions)
+    return VECTOR_ACTIONS.get(game.name.split("-v")[0], tuple(map(str, actions)))
+
+
+@functools.cache
+def emulator_version(atari: bool) -> str:
+    package = "ale-py" if atari else "gymnasium"
+    return f"{package} {metadata.version(package)}"
+
+
+def make_env(name: str, render: bool = False) -> Any:
+    import gymnasium
+
+    try:
+        return gymnasium.make(name, render_mode="rgb_array" if render else None)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise EvalvizError(f"{name}: cannot be started: {one_line(error)}") from error
+
+
+@functools.cache
+def vector_spaces(name: str) -> tuple[int, int]:
+    """The width of an environment's observations, and its number of actions."""
+    from gymnasium import spaces
+
+    with make_env(name) as env:
+        if not isinstance(env.action_space, spaces.Discrete) or env.action_space.n > 255:
+            raise UsageError(f"{name}: needs discrete actions, 255 at most, to be played by Q values.")
+        return spaces.flatdim(env.observation_space), int(env.action_space.n)
+
+
+def _registry() -> dict[str, Any]:
+    import gymnasium
+
+    return {key: spec for key, spec in gymnasium.registry.items() if "ale_py" not in str(spec.entry_point)}

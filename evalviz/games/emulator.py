@@ -1,0 +1,67 @@
+"""ALE consoles that begin every game from power-on."""
+
+import threading
+from collections import defaultdict
+
+import ale_py
+from ale_py import roms
+
+from evalviz.core.episode import Game
+from evalviz.core.errors import UsageError
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+_idle: defaultdict[Game, list["Console"]] = defaultdict(list)
+_lock = threading.Lock()
+
+
+class Console:
+    def __init__(self, game: Game) -> None:
+        self.game = game
+        self.ale = ale = ale_py.ALEInterface()
+        ale.setInt("random_seed", 0)
+        ale.setInt("max_num_frames_per_episode", 0)
+        # The emulator's own stickiness cannot be reseeded without loading the ROM again.
+        ale.setFloat("repeat_action_probability", 0.0)
+        ale.loadROM(str(roms.get_rom_path(game.name)))
+        self.defaults = ale.cloneState().getCurrentMode(), ale.cloneState().getDifficulty()
+        for option, value, offered, choose in (
+            ("mode", game.mode, ale.getAvailableModes(), ale.setMode),
+            ("difficulty", game.difficulty, ale.getAvailableDifficulties(), ale.setDifficulty),
+        ):
+            if value is not None and value not in offered:
+                raise UsageError(f"{game.name} has no {option} {value}. Choose from {offered}.")
+            if value is not None:
+                choose(value)
+        self._power_on = ale.cloneState(include_rng=True)
+
+    def new_game(self) -> None:
+        # Each call alone leaves traces of the previous game in some ROMs.
+        self.ale.restoreState(self._power_on)
+        self.ale.reset_game()
+
+
+def borrow(game: Game) -> Console:
+    """Loading a ROM costs as much as 300 steps, so consoles are kept and lent again."""
+    with _lock:
+        if _idle[game]:
+            return _idle[game].pop()
+    return Console(game)
+
+
+def give_back(console: Console) -> None:
+    with _lock:
+        _idle[console.game].append(console)
+
+
+def variant(game: Game, mode: int | None, difficulty: int | None) -> Game:
+    """`game` with a checked mode and difficulty. Naming the default ones changes nothing."""
+    console = borrow(game)
+    give_back(console)
+    chosen = Game(
+        game.name,
+        mode=None if mode == console.defaults[0] else mode,
+        difficulty=None if difficulty == console.defaults[1] else difficulty,
+    )
+    give_back(borrow(chosen))
+    return chosen

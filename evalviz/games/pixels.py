@@ -1,0 +1,119 @@
+"""From screens to one frame, with the trainers' own arithmetic."""
+
+import cv2
+import numpy as np
+
+from evalviz.core.errors import UsageError
+from evalviz.core.recipe import Recipe
+
+cv2.setNumThreads(0)
+
+INTERPOLATION = {
+    "area": cv2.INTER_AREA,
+    "bilinear": cv2.INTER_LINEAR,
+    "nearest": cv2.INTER_NEAREST,
+    "bicubic": cv2.INTER_CUBIC,
+}
+LUMA = np.array([[0.299, 0.587, 0.114]], np.float32)
+GYMNASIUM_LUMA = np.array([0.2125, 0.7154, 0.0721])
+# Shrinking 210 rows to 84 by area maps each band of 5 rows to 2, whatever its neighbours hold.
+BANDS, BAND_IN, BAND_OUT = 42, 5, 2
+
+
+class Pixels:
+    """Turns a step's last two screens, grey if `grey` is `ale` and RGB otherwise, into a frame."""
+
+    def __init__(self, recipe: Recipe, height: int) -> None:
+        if recipe.crop and (recipe.crop[0] >= height or recipe.crop[2] >= 160):
+            raise UsageError(f"crop = {list(recipe.crop)} misses the {height}x160 screen.")
+        self.recipe = recipe
+        self._banded = (
+            height == BANDS * BAND_IN
+            and recipe.size[0] == BANDS * BAND_OUT
+            and (recipe.resize, recipe.grey_order, recipe.crop) == ("area", "before", ())
+            and recipe.grey in ("opencv", "ale", "bgr")
+        )
+        self._previous: np.ndarray | None = None
+        self._small = np.zeros(recipe.size, np.uint8)
+        self._frame = np.zeros(0, np.uint8)
+
+    def frame(self, older: np.ndarray, newer: np.ndarray) -> np.ndarray:
+        """The very same array comes back while the picture stands still."""
+        pool = self.recipe.pool
+        if pool == "resized":
+            return self._arrange(np.maximum(self._shrink(older), self._shrink(newer)))
+        if pool == "none":
+            screen = newer.copy()
+        elif pool == "grey":
+            screen = np.maximum(self._grey(older), self._grey(newer))
+        else:
+            screen = np.maximum(older, newer)
+        return self._changed_bands(screen) if self._banded else self._arrange(self._shrink(screen))
+
+    def _changed_bands(self, screen: np.ndarray) -> np.ndarray:
+        bands = screen.reshape(BANDS, -1).view(np.uint64)
+        previous, self._previous = self._previous, bands
+        changed = np.arange(BANDS) if previous is None else (bands != previous).any(1).nonzero()[0]
+        if len(changed):
+            part = bands.take(changed, 0).view(np.uint8).reshape(-1, *screen.shape[1:])
+            size = (self.recipe.size[1], len(changed) * BAND_OUT)
+            small = cv2.resize(self._grey(part), size, interpolation=cv2.INTER_AREA)
+            self._small.reshape(BANDS, -1)[changed] = small.reshape(len(changed), -1)
+            self._frame = self._arrange(self._small)
+        return self._frame
+
+    def _shrink(self, screen: np.ndarray) -> np.ndarray:
+        screen = _cut(screen, self.recipe.crop)
+        if self.recipe.grey_order == "after":
+            return self._grey(self._resize(screen))
+        return self._resize(self._grey(screen))
+
+    def _grey(self, screen: np.ndarray) -> np.ndarray:
+        grey = self.recipe.grey
+        if screen.ndim == 2 or grey == "none":
+            return screen
+        if grey == "float":
+            return cv2.transform(screen.astype(np.float32), LUMA)
+        if grey == "gymnasium":
+            weighted: np.ndarray = (screen * GYMNASIUM_LUMA).sum(-1)
+            return weighted.astype(np.uint8)
+        if grey == "mean":
+            return (screen[..., 0].astype(np.float32) + screen[..., 1] + screen[..., 2]) / 3
+        return cv2.cvtColor(screen, cv2.COLOR_BGR2GRAY if grey == "bgr" else cv2.COLOR_RGB2GRAY)
+
+    def _resize(self, image: np.ndarray) -> np.ndarray:
+        size = self.recipe.size[::-1]
+        if self.recipe.resize != "antialias":
+            return cv2.resize(image, size, interpolation=INTERPOLATION[self.recipe.resize])
+        from PIL import Image
+
+        return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
+
+    def _arrange(self, small: np.ndarray) -> np.ndarray:
+        """Channels first, in the recipe's axis order, as bytes."""
+        image = _cut(small, self.recipe.trim)
+        if image.dtype != np.uint8:
+            image = image.clip(0, 255)
+        image = image[None] if image.ndim == 2 else image.transpose(2, 0, 1)
+        if self.recipe.axes == "transposed":
+            image = image.transpose(0, 2, 1)
+        elif self.recipe.axes == "reshaped":
+            image = image.reshape(len(image), image.shape[2], image.shape[1])
+        return image.astype(np.uint8, order="C")
+
+
+def _cut(image: np.ndarray, box: tuple[int, ...]) -> np.ndarray:
+    return image[box[0] : box[1], box[2] : box[3]] if box else image
+
+
+def onto_screen(values: np.ndarray, recipe: Recipe, screen: tuple[int, int]) -> np.ndarray:
+    """Carry a map over the network's input back through axes, trim, resize and crop."""
+    if recipe.axes == "transposed":
+        values = values.T
+    elif recipe.axes == "reshaped":
+        values = values.reshape(values.shape[::-1])
+    resized, whole = np.zeros(recipe.size, np.float32), np.zeros(screen, np.float32)
+    _cut(resized, recipe.trim)[:] = values
+    window = _cut(whole, recipe.crop)
+    window[:] = cv2.resize(resized, window.shape[::-1], interpolation=cv2.INTER_LINEAR)
+    return whole

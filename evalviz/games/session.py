@@ -1,0 +1,108 @@
+"""One game in progress: what every kind of game shares."""
+
+import hashlib
+import random
+from abc import ABC, abstractmethod
+from collections import deque
+
+import numpy as np
+
+from evalviz.core.episode import STALL_FRAMES, Episode, Outcome, Setup, counter_wrapped
+from evalviz.games.catalogue import action_set
+
+
+def chance(seed: int, index: int, purpose: str) -> random.Random:
+    """An episode's own randomness. Python keeps `random()` the same across its versions."""
+    return random.Random(f"{seed}/{index}/{purpose}")
+
+
+def noop_count(most: int, seed: int, index: int, multiple: int = 1) -> int:
+    """Counts are dealt without replacement, so 30 games have 30 different starts."""
+    counts = range(multiple, most + 1, multiple)
+    if not counts:
+        return 0
+    deal, place = divmod(index, len(counts))
+    draw = chance(seed, deal, "noops").random
+    return sorted(counts, key=lambda _: draw())[place]
+
+
+class Session(ABC):
+    """Play and replay both advance a game through `step`, so they cannot disagree."""
+
+    frame_seconds: float
+
+    def __init__(self, setup: Setup, seed: int, index: int) -> None:
+        self.setup, self.seed, self.index = setup, seed, index
+        self.choices = action_set(setup.game, setup.recipe)
+        self.stack: deque[np.ndarray] = deque(maxlen=setup.recipe.stack)
+        self.actions = bytearray()
+        self.executed = bytearray()
+        self.rewards: list[tuple[int, float]] = []
+        self.deaths: list[int] = []
+        self.score = 0.0
+        self.noops = self.frames = self.lives = self.last_scored = 0
+        self.terminated = self.truncated = False
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+    def begin(self) -> None:
+        self._credit(self._begin())
+
+    def step(self, action: int) -> float:
+        self.actions.append(action)
+        reward = self._step(self.choices[action])
+        self._credit(reward)
+        return reward
+
+    def stacked(self) -> list[np.ndarray]:
+        """The stack's frames in the order that the network takes them."""
+        frames = list(self.stack)
+        return frames if self.setup.recipe.stack_order == "oldest_first" else frames[::-1]
+
+    def state(self) -> np.ndarray:
+        return np.concatenate(self.stacked())
+
+    def record(self) -> Episode:
+        quiet = self.frames - self.last_scored
+        rewards = tuple(self.rewards)
+        outcome = Outcome(
+            seed=self.seed,
+            index=self.index,
+            score=self.score,
+            steps=len(self.actions),
+            frames=self.frames,
+            noops=self.noops,
+            truncated=self.truncated,
+            stalled=self.truncated and quiet >= min(STALL_FRAMES, self.frames / 2),
+            wrapped=counter_wrapped(rewards),
+            digest=hashlib.sha256(self.executed).hexdigest()[:16],
+        )
+        return Episode(
+            outcome=outcome, actions=bytes(self.actions), rewards=rewards, deaths=tuple(self.deaths)
+        )
+
+    def _credit(self, reward: float) -> None:
+        if reward:
+            self.score += reward
+            self.rewards.append((len(self.actions) - 1, float(reward)))
+            self.last_scored = self.frames
+
+    def _refill(self, frame: np.ndarray) -> None:
+        filler = frame if self.setup.recipe.refill == "repeat" else np.zeros_like(frame)
+        self.stack.extend([filler] * (self.setup.recipe.stack - 1) + [frame])
+
+    @abstractmethod
+    def _begin(self) -> float:
+        """Reach the first decision, and return the points scored on the way."""
+
+    @abstractmethod
+    def _step(self, action: int) -> float: ...
+
+    @abstractmethod
+    def rgb(self) -> np.ndarray:
+        """The picture now."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Paths to series, and containers to arrays."""

@@ -1,0 +1,138 @@
+"""From files, folders, globs and Hub addresses to named series."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+
+from msgspec.structs import replace
+
+from evalviz.core.errors import EvalvizError, one_line, require
+from evalviz.core.series import Series
+from evalviz.core.text import words
+from evalviz.series.containers import sniff
+from evalviz.series.names import EXTENSIONS, group_series
+
+MAX_FILES = 1_000_000
+NEVER = frozenset(["optimizer", "optimiser", "optim", "vecnormalize", "metrics"])
+# These mark a companion file only where a folder also holds files without them.
+COMPANIONS = frozenset(["target", "tgt", "replay", "buffer", "memory", "scheduler", "opt"])
+NOT_WEIGHTS = (
+    ".json", ".csv", ".txt", ".log", ".yml", ".yaml", ".toml", ".md", ".py", ".npz", ".npy",
+    ".png", ".gif", ".mp4", ".xlsx", ".docx", ".pptx", ".whl", ".tmp", ".part", ".partial",
+)  # fmt: skip
+SKIPPED_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "site-packages")
+PLAIN_FOLDERS = frozenset(
+    ["model", "models", "checkpoint", "checkpoints", "ckpt", "ckpts", "weights", "saved_models"]
+)
+
+
+def discover(sources: Sequence[str], step_pattern: str | None = None) -> list[Series]:
+    paths: dict[str, str] = {}
+    for source in sources:
+        files = checkpoint_files(source)
+        if not files:
+            raise EvalvizError(
+                f"{source}: no checkpoints found. Point at a file, folder or quoted glob "
+                "of torch, safetensors, Stable-Baselines3 or ONNX files."
+            )
+        for file in files:
+            paths.setdefault(os.path.abspath(file), file)
+    return name_series(group_series(paths.values(), step_pattern))
+
+
+def checkpoint_files(source: str) -> list[str]:
+    """A file named outright is always taken; in folders and globs, neighbours are left alone."""
+    source = download(source) if source.startswith("hf://") else os.path.expanduser(source)
+    if os.path.isfile(source):
+        return [os.path.normpath(source)]
+    if not os.path.isdir(source) and not re.search(r"[*?\[]", source):
+        raise EvalvizError(f"{source}: no such file or folder. Check the path.")
+    matches = [source] if os.path.isdir(source) else glob.glob(source, recursive=True)
+    files = dict.fromkeys(os.path.normpath(file) for match in matches for file in _walk(match))
+    found = [file for file in files if _is_candidate(file)]
+    plain = {os.path.dirname(file) for file in found if not _is_companion(file)}
+    return [file for file in found if not _is_companion(file) or os.path.dirname(file) not in plain]
+
+
+def _walk(root: str) -> Iterator[str]:
+    if not os.path.isdir(root):
+        yield root
+    seen, count = set(), 0
+    for folder, folders, files in os.walk(root, followlinks=True):
+        count += len(files) + 1
+        if count > MAX_FILES:
+            raise EvalvizError(f"{root}: holds over {MAX_FILES:,} files. Point at a narrower folder.")
+        if (real := os.path.realpath(folder)) in seen:  # a link back into the tree
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name[0] != "." and name not in SKIPPED_FOLDERS)
+        yield from (os.path.join(folder, file) for file in files)
+
+
+def _is_candidate(path: str) -> bool:
+    name = os.path.basename(path)
+    if name.startswith(".") or name.lower().endswith(NOT_WEIGHTS) or NEVER & set(words(name)):
+        return False
+    if name.lower().endswith(EXTENSIONS):  # even if broken, so that it is reported
+        return os.path.isfile(path) or not os.path.exists(path)
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return sniff(file.read(64)) is not None
+
+
+def _is_companion(path: str) -> bool:
+    return bool(COMPANIONS & set(words(os.path.basename(path))))
+
+
+def name_series(found: list[Series]) -> list[Series]:
+    """Name each after its folder, with as much of the path as it takes to tell them apart."""
+    crowded = Counter(series.folder for series in found)
+    trails = []
+    for series in found:
+        trail = list(Path(os.path.abspath(series.folder)).parts[1:])
+        while len(trail) > 1 and trail[-1].lower() in PLAIN_FOLDERS:
+            trail.pop()
+        if crowded[series.folder] > 1 or not trail:
+            trail.append(re.sub(r"[-_=/ ]*\*", "", series.pattern).strip("-_/ ") or "run")
+        trails.append(trail)
+    depth = 1
+    while depth < max(map(len, trails), default=0):
+        if len({tuple(t[-depth:]) for t in trails}) == len({tuple(t) for t in trails}):
+            break
+        depth += 1
+    named, taken = [], Counter[str]()
+    for series, trail in zip(found, trails, strict=True):
+        # A folder such as `seed1` or `0` says too little alone.
+        vague = re.fullmatch(r"(?i)(seed|run|s)?[-_=]?[0-9]+", trail[-1])
+        name = "_".join(trail[-max(depth, 2 if vague else 1) :])
+        taken[name.lower()] += 1
+        count = taken[name.lower()]
+        named.append(replace(series, name=name if count == 1 else f"{name}_{count}"))
+    return named
+
+
+def download(address: str) -> str:
+    """Fetch `hf://owner/repo[@revision][/path]` into the Hub's cache, and return the local path."""
+    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", address)
+    if not match or ".." in PurePath(match[3] or "").parts:
+        raise EvalvizError(f"{address}: write hf://owner/repo or hf://owner/repo/path.")
+    hub = require("huggingface_hub", "hub")
+    inner = (match[3] or "").strip("/")
+    wanted = [f"{inner}/*" if inner else "*", inner, "*evalviz.toml", "*args.yml"]
+    try:
+        root = hub.snapshot_download(
+            match[1],
+            revision=match[2],
+            allow_patterns=wanted,
+            ignore_patterns=["*.mp4", "*.gif", "*tfevents*", "*optimizer*", "*replay_buffer*"],
+        )
+    except Exception as error:  # the Hub's client raises its transport's errors as well as its own
+        raise EvalvizError(
+            f"{address}: cannot be fetched ({one_line(error)}). Check the name and the network."
+        ) from error
+    return os.path.join(root, inner)

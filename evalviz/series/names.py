@@ -1,0 +1,239 @@
+"""Reads series, order and progress out of file names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from evalviz.core.errors import UsageError
+from evalviz.core.series import Checkpoint, Series
+from evalviz.core.settings import parse_count
+from evalviz.core.text import natural, words
+
+EXTENSIONS = (
+    ".pt", ".pth", ".ckpt", ".tar", ".dat", ".pkl", ".pickle", ".zip", ".safetensors", ".onnx",
+    ".d3", ".cleanrl_model", ".bin", ".model", ".torch", ".pack", ".chkpt", ".h5", ".keras",
+)  # fmt: skip
+
+
+def _labels(**meanings: str) -> dict[str, str]:
+    return {word: meaning for meaning, text in meanings.items() for word in text.split()}
+
+
+# In order of preference, when a name holds several.
+UNIT_LABELS = _labels(
+    steps="step steps timestep timesteps ts",
+    frames="frame frames",
+    updates="update updates",
+    iterations="iter iters iteration iterations it itr",
+    episodes="ep episode episodes epi",
+    epochs="epoch epochs",
+)
+OTHER_LABELS = _labels(
+    score="best avg mean score reward rew return ret r loss",
+    time="time date",
+    run="seed s run trial exp version v task mode diff difficulty lr gamma bs batch alpha beta tau",
+    setting="eps epsilon",
+)
+SAVE_WORDS = frozenset(["checkpoint", "ckpt", "finish", "except", "model", "snapshot", "save"])
+_STAMP = r"(?:19|20)[0-9]{2}-?[01][0-9]-?[0-3][0-9][-_T ][0-2][0-9](?:[-_:.]?[0-5][0-9]){1,2}"
+_NUMBER = re.compile(
+    rf"(?P<stamp>(?<![0-9]){_STAMP}(?![0-9])|(?<![0-9])1[4-9][0-9]{{8}}(?![0-9]))"
+    r"|(?P<number>[0-9]{1,15}(?:\.[0-9]{1,20})?(?:e[-+]?[0-9]{1,2})?)(?P<suffix>[kKM](?![a-zA-Z]))?"
+)
+
+
+@dataclass
+class _Number:
+    value: float
+    meaning: str  # a unit, a kind from OTHER_LABELS, "name" if part of a word, or ""
+
+
+@dataclass
+class _Name:
+    path: str
+    folder: str
+    texts: tuple[str, ...]
+    numbers: list[_Number]
+
+
+def stem(name: str) -> str:
+    while name.lower().endswith(EXTENSIONS) and PurePath(name).suffix:
+        name = PurePath(name).stem
+    return name
+
+
+def group_series(paths: Iterable[str], step_pattern: str | None = None) -> list[Series]:
+    """Sort files into runs. A number that changes within a run is its progress."""
+    pattern = _compile(step_pattern) if step_pattern else None
+    alike: dict[tuple[str, tuple[str, ...]], list[_Name]] = defaultdict(list)
+    for path in paths:
+        name = _by_pattern(path, pattern) if pattern else _parse(path)
+        alike[name.folder, tuple(text.lower() for text in name.texts)].append(name)
+    folders: dict[str, list[Series]] = defaultdict(list)
+    for (folder, _), names in alike.items():
+        folders[folder] += _runs(names)
+    return [
+        series
+        for folder in sorted(folders, key=natural)
+        for series in _adopt_unnumbered(sorted(folders[folder], key=lambda s: natural(s.pattern)))
+    ]
+
+
+def _compile(text: str) -> re.Pattern[str]:
+    """A regular expression with one group, or plain text around `{step}`."""
+    source = re.escape(text).replace(r"\{step\}", r"([0-9][0-9.]*?[kKM]?)(?![0-9kKM]|\.[0-9])")
+    try:
+        pattern = re.compile(source if "{step}" in text else text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise UsageError(f"--step-pattern {text!r:.80}: {error}.") from error
+    if pattern.groups != 1 and "step" not in pattern.groupindex:
+        raise UsageError(
+            f"--step-pattern {text!r:.80} must mark the number, as in 'ep{{step}}' or 'ep(\\d+)'."
+        )
+    return pattern
+
+
+def _by_pattern(path: str, pattern: re.Pattern[str]) -> _Name:
+    file = PurePath(path)
+    for folder, text in ((file.parent, file.name), (file.parent.parent, "/".join(file.parts[-2:]))):
+        if match := pattern.search(text):
+            group = "step" if "step" in pattern.groupindex else 1
+            around = text[: match.start(group)], stem(text[match.end(group) :])
+            texts = tuple(re.sub(r"-?[0-9][0-9.]*", "#", part) for part in around)
+            return _Name(path, str(folder), texts, [_Number(parse_count(match[group] or ""), "")])
+    return _Name(path, str(file.parent), (stem(file.name),), [])
+
+
+def _parse(path: str) -> _Name:
+    file = PurePath(path)
+    texts, numbers = _split(stem(file.name))
+    if not any(_could_be_step(number) for number in numbers):
+        around, above = _split(file.parent.name)
+        vocabulary = set(words(" ".join(around)))
+        named = bool(vocabulary) and vocabulary <= SAVE_WORDS | set(UNIT_LABELS) | {"global"}
+        # A bare 0, 1 or 42 is a seed far more often than a step.
+        if len(above) == 1 and _could_be_step(above[0]) and (
+            named or (not vocabulary and above[0].value >= 5000)
+        ):
+            return _Name(path, str(file.parent.parent), ("", "/" + stem(file.name)), above)
+    return _Name(path, str(file.parent), texts, numbers)
+
+
+def _split(text: str) -> tuple[tuple[str, ...], list[_Number]]:
+    matches = list(_NUMBER.finditer(text))
+    edges = [0, *(edge for match in matches for edge in match.span()), len(text)]
+    texts = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    numbers, claimed = [], False
+    for i, match in enumerate(matches):
+        if match["stamp"]:
+            numbers.append(_Number(float(re.sub(r"\D", "", match["stamp"])), "time"))
+            claimed = False
+            continue
+        before, after = words(texts[i])[-1:], words(texts[i + 1])
+        if claimed and len(words(texts[i])) == 1:
+            before = []
+        label = before[0] if before else ""
+        meaning = UNIT_LABELS.get(label) or OTHER_LABELS.get(label, "")
+        glued = texts[i][-1:].isalpha()
+        # In `500_steps` the label follows, unless it leads the next number, as in `3_step_500`.
+        leads_next = len(after) == 1 and i + 1 < len(matches) and not texts[i + 1][:1].isalpha()
+        claimed = bool(after) and after[0] in UNIT_LABELS and not leads_next
+        claimed &= meaning not in UNIT_LABELS.values() and not (glued and meaning)
+        value = float(match["number"]) * {None: 1, "M": 1e6}.get(match["suffix"], 1e3)
+        if claimed:
+            meaning = UNIT_LABELS[after[0]]
+        elif not meaning and glued and value < 1000:
+            meaning = "name"
+        if re.search(r"[_=]-$", texts[i]) or (meaning == "score" and texts[i].endswith("-")):
+            value, meaning, texts[i] = -value, "score", texts[i][:-1]
+        elif abs(value - round(value)) > 1e-6 and meaning != "run":
+            meaning = meaning if meaning == "score" else "setting"
+        numbers.append(_Number(value, meaning))
+    return tuple(texts), numbers
+
+
+def _could_be_step(number: _Number) -> bool:
+    return not number.meaning or number.meaning in UNIT_LABELS.values()
+
+
+def _runs(names: list[_Name]) -> list[Series]:
+    """Files whose names differ only in their numbers."""
+    columns = list(zip(*(name.numbers for name in names), strict=True))
+    meanings = [max((number.meaning for number in column), key=len) for column in columns]
+    varying = [i for i, column in enumerate(columns) if len({n.value for n in column}) > 1]
+    units = list(dict.fromkeys(UNIT_LABELS.values()))
+
+    def preference(i: int) -> tuple[bool, int, float]:
+        rank = units.index(meanings[i]) if meanings[i] in units else len(units)
+        return i not in varying, rank, -max(number.value for number in columns[i])
+
+    usable = [
+        i
+        for i, meaning in enumerate(meanings)
+        if not meaning or meaning in units or (meaning == "name" and i in varying)
+    ]
+    step = min(usable, key=preference, default=None)
+    drifting = [i for i in varying if meanings[i] in ("score", "time")]
+    if step is not None and step not in varying and drifting:
+        step = None
+    order = step if step is not None else next(iter(drifting), None)
+
+    # Seeds and settings tell runs apart; so does any other number, where steps would collide.
+    apart = [i for i in varying if i != step and meanings[i] == "run"]
+    keys = [tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names]
+    if len(set(keys)) < len(keys):
+        apart = [i for i in varying if i != order and meanings[i] not in ("score", *units)]
+    runs: dict[tuple[float, ...], list[_Name]] = defaultdict(list)
+    for name in names:
+        runs[tuple(name.numbers[i].value for i in apart)].append(name)
+
+    unit = meanings[step] if step is not None and meanings[step] in units else None
+    moving = {i for i in range(len(columns)) if i == order or meanings[i] in ("score", "time", *units)}
+    moving |= set(varying) - set(apart)
+    series = []
+    for run in runs.values():
+        run.sort(key=lambda n: (0 if order is None else n.numbers[order].value, natural(n.path)))
+        marks = ["*" if i in moving else f"{n.value:.12g}" for i, n in enumerate(run[0].numbers)]
+        pattern = "".join(text + mark for text, mark in zip(run[0].texts, [*marks, ""], strict=True))
+        checkpoints = tuple(
+            Checkpoint(
+                path=name.path,
+                step=None if step is None else round(name.numbers[step].value),
+                unit=unit,
+            )
+            for name in run
+        )
+        series.append(Series(name="", folder=run[0].folder, pattern=pattern, checkpoints=checkpoints))
+    return series
+
+
+def _adopt_unnumbered(found: list[Series]) -> list[Series]:
+    """`last.ckpt` and `model.pth` end the numbered series beside them; `other_agent.pt` does not."""
+    generic = SAVE_WORDS | {"best", "last", "latest", "final", "end", "policy", "weights", "net"}
+    numbered = [series for series in found if "*" in series.pattern]
+    extra: dict[str, list[Checkpoint]] = defaultdict(list)
+    alone = []
+    for series in found:
+        if "*" in series.pattern:
+            continue
+        own = set(words(series.pattern)) - generic
+        hosts = [host for host in numbered if own <= set(words(f"{host.pattern} {host.folder}"))]
+        if len(hosts) == 1:
+            extra[hosts[0].pattern] += series.checkpoints
+        else:
+            alone.append(series)
+    joined = [
+        Series(
+            name="",
+            folder=series.folder,
+            pattern=series.pattern,
+            checkpoints=(
+                *series.checkpoints,
+                *sorted(extra[series.pattern], key=lambda c: "best" not in stem(PurePath(c.path).name)),
+            ),
+        )
+        for series in numbered
+    ]
+    return joined + alone

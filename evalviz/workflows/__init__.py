@@ -1,0 +1,1 @@
+"""The public operations, composed from the packages below."""
