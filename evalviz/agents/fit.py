@@ -10,7 +10,6 @@ from evalviz.agents.geometry import Geometry, geometries
 from evalviz.core.episode import Game
 from evalviz.core.errors import BadFile
 from evalviz.core.recipe import Fields, Origin, Recipe, applicable, check_fields
-from evalviz.core.text import listing
 from evalviz.games import catalogue
 from evalviz.games.catalogue import ACTION_NAMES, RAM_BYTES, GameId
 
@@ -152,15 +151,13 @@ def _geometry(facts: Facts, fields: Fields) -> Fields:
     return {"size": size if upright else size[::-1], "strides": strides, "padding": padding}
 
 
-def games_that_fit(facts: Facts) -> str:
-    """For a path that names no game: a sentence on which could be meant."""
+def games_that_fit(facts: Facts) -> list[str]:
     vector = {"CartPole-v1": (4, 2), "MountainCar-v0": (2, 3), "Acrobot-v1": (6, 3), "LunarLander-v3": (8, 4)}
     head = facts.fields.get("head")
     if facts.pixels or (facts.inputs and facts.inputs % RAM_BYTES == 0):
         counts = {name: len(actions) for name, actions in catalogue.minimal_actions().items()}
         if facts.outputs // max(facts.values, 1) == len(ACTION_NAMES):
-            return "Its 18 actions fit every Atari game."
+            return list(counts)
     else:
         counts = {name: actions for name, (width, actions) in vector.items() if width == facts.inputs}
-    games = [name for name, count in counts.items() if _fits(facts, count, head)]
-    return f"Its head fits {listing(games, 40)}." if games else "Its head fits no game's own actions."
+    return [name for name, count in counts.items() if _fits(facts, count, head)]

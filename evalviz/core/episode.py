@@ -11,6 +11,8 @@ from evalviz.core.recipe import Recipe
 PLAY_VERSION = 1
 RANDOM = "random"
 STALL_FRAMES = 18_000
+# Users' seeds start at 0, so games on negative seeds are never among those they score.
+TRIAL_SEED = -1
 
 
 class Game(msgspec.Struct, frozen=True):

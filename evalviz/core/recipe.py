@@ -118,10 +118,7 @@ def check_fields(values: Mapping[str, Any], where: str) -> Fields:
         raise UsageError(
             f"{where}: this evalviz reads recipes of format = {RECIPE_FORMAT}. Upgrade evalviz."
         )
-    try:
-        recipe = convert(values, Recipe, "")
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from error
+    recipe = convert(values, Recipe, where)
     return {name: getattr(recipe, name) for name in values}
 
 
@@ -151,6 +148,13 @@ def _typed(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         return text.strip()
+
+
+def show(value: Any) -> str:
+    """A field's value as `--set` takes it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(show, value)) or "[]"
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False).strip('"')
 
 
 def recipe_toml(recipe: Recipe, origins: Mapping[str, Origin]) -> str:

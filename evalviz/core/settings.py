@@ -42,7 +42,10 @@ def convert(values: Mapping[str, Any], kind: type[T], where: str) -> T:
     for field in fields.values():
         if field.required and field.name not in checked:
             raise UsageError(f"{lead}the key {field.name!r} is missing. Add it.")
-    return kind(**checked)
+    try:
+        return kind(**checked)
+    except UsageError as error:
+        raise UsageError(f"{lead}{error}") from error
 
 
 def _choices(info: msgspec.inspect.Type) -> str:

@@ -1,18 +1,13 @@
 """An Atari game under a protocol, seen through a recipe."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from evalviz.core.code import Function
-from evalviz.core.episode import Setup
+from evalviz.core.episode import TRIAL_SEED, Setup
 from evalviz.games import emulator
 from evalviz.games.catalogue import FIRE, NOOP, base_actions, minimal_actions
 from evalviz.games.pixels import Pixels
 from evalviz.games.session import Session, chance, noop_count
-
-# Trial games start after whole steps of no-ops: some sound agents lose from any other start.
-TRIAL_SEED = -1
 
 
 class AtariSession(Session):
@@ -25,7 +20,6 @@ class AtariSession(Session):
     ) -> None:
         super().__init__(setup, seed, index)
         recipe = setup.recipe
-        self.on_frame: Callable[[], None] | None = None
         self._console = emulator.borrow(setup.game)
         self.ale = self._console.ale
         self._observe, self._see = observe, see
@@ -59,6 +53,7 @@ class AtariSession(Session):
 
     def _begin(self) -> float:
         self._console.new_game()
+        # Trial games start after whole steps: some sound agents lose from any other start.
         multiple = self.setup.recipe.skip if self.seed == TRIAL_SEED else 1
         self.noops = noop_count(self.setup.protocol.noops, self.seed, self.index, multiple)
         reward = self._emulate(NOOP, self.noops, looks=0)
@@ -143,6 +138,10 @@ class AtariSession(Session):
     def rgb(self) -> np.ndarray:
         screen: np.ndarray = self.ale.getScreenRGB()
         return screen
+
+    def screen(self) -> np.ndarray:
+        indices: np.ndarray = self.ale.getScreen()
+        return indices
 
     def close(self) -> None:
         emulator.give_back(self._console)

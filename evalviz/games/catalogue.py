@@ -140,11 +140,11 @@ def emulator_version(atari: bool) -> str:
     return f"{package} {metadata.version(package)}"
 
 
-def make_env(name: str, render: bool = False) -> Any:
+def make_env(name: str) -> Any:
     import gymnasium
 
     try:
-        return gymnasium.make(name, render_mode="rgb_array" if render else None)
+        return gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
     except (gymnasium.error.Error, ImportError) as error:
         raise EvalvizError(f"{name}: cannot be started: {one_line(error)}") from error
 

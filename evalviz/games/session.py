@@ -4,6 +4,7 @@ import hashlib
 import random
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Session(ABC):
         self.score = 0.0
         self.noops = self.frames = self.lives = self.last_scored = 0
         self.terminated = self.truncated = False
+        self.on_frame: Callable[[], None] | None = None  # called after each emulator frame
 
     @property
     def done(self) -> bool:
@@ -103,6 +105,10 @@ class Session(ABC):
     @abstractmethod
     def rgb(self) -> np.ndarray:
         """The picture now."""
+
+    def screen(self) -> np.ndarray:
+        """The picture in its cheapest form: palette indices where the game has them."""
+        return self.rgb()
 
     @abstractmethod
     def close(self) -> None: ...

@@ -12,7 +12,6 @@ def open_session(
     code: UserCode = NO_CODE,
     *,
     see: bool = True,
-    render: bool = False,
 ) -> Session:
     """A game that has not begun. Each kind's imports are slow, so only the one needed is made."""
     if setup.game.atari:
@@ -21,4 +20,4 @@ def open_session(
         return AtariSession(setup, seed, index, code.observe, see)
     from evalviz.games.vector import VectorSession
 
-    return VectorSession(setup, seed, index, code.observe, render)
+    return VectorSession(setup, seed, index, code.observe)

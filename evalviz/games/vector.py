@@ -14,16 +14,9 @@ from evalviz.games.session import Session, chance
 
 
 class VectorSession(Session):
-    def __init__(
-        self, setup: Setup, seed: int, index: int, observe: Function | None, render: bool
-    ) -> None:
+    def __init__(self, setup: Setup, seed: int, index: int, observe: Function | None) -> None:
         super().__init__(setup, seed, index)
-        if render:
-            os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # it prints to stdout
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-            os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-            require("pygame", "classic-control")
-        self._env = make_env(setup.game.name, render)
+        self._env = make_env(setup.game.name)
         self._observe = observe
         self.frame_seconds = 1 / self._env.metadata.get("render_fps", 50)
 
@@ -52,6 +45,10 @@ class VectorSession(Session):
         return np.array(spaces.flatten(self._env.observation_space, observation), np.float32)
 
     def rgb(self) -> np.ndarray:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # it prints to standard output
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        require("pygame", "classic-control")
         return np.ascontiguousarray(self._env.render())
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """The one play loop: a few games in lockstep behind a batched forward pass."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from evalviz.games.start import open_session
 
 # On a CPU the cost a state stops falling at about this batch, and each lane costs a ROM load.
 LANES = 4
+DEVICE_LANES = 16
 
 
 class _Lane:
@@ -40,8 +41,12 @@ def play(
     code: UserCode = NO_CODE,
     limit: int | None = None,
     lanes: int = LANES,
+    watch: Callable[[Session], None] | None = None,
 ) -> Iterator[Episode]:
-    """Yield each game as it ends, or after `limit` steps. No network means random play."""
+    """Yield each game as it ends, or after `limit` steps. No network means random play.
+
+    `watch` is shown each game at its first decision, and again after each step.
+    """
     waiting = iter(indices)
     greedy = Greedy(network) if network else None
     epsilon = setup.protocol.epsilon if network else 1.0
@@ -49,8 +54,11 @@ def play(
     try:
         while True:
             while len(playing) < lanes and (index := next(waiting, None)) is not None:
-                playing.append(_Lane(open_session(setup, seed, index, code, see=network is not None)))
-                playing[-1].session.begin()
+                session = open_session(setup, seed, index, code, see=bool(network or watch))
+                playing.append(_Lane(session))
+                session.begin()
+                if watch:
+                    watch(session)
             if not playing:
                 return
             if greedy:
@@ -61,6 +69,8 @@ def play(
                     if epsilon and lane.explore() < epsilon:
                         action = int(lane.explore() * len(session.choices))
                     session.step(action)
+                    if watch:
+                        watch(session)
                 if session.done or len(session.actions) == limit:
                     playing.remove(lane)
                     session.close()

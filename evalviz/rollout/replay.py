@@ -1,6 +1,6 @@
 """Rebuilds a recorded game, without its network."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from evalviz.core.code import NO_CODE, UserCode
 from evalviz.core.episode import Episode, Setup
@@ -15,19 +15,15 @@ def replay(
     code: UserCode = NO_CODE,
     *,
     see: bool = True,
-    render: bool = False,
-    prepare: Callable[[Session], None] | None = None,
 ) -> Iterator[Session]:
     """Yield the game at its first decision, and again after each step.
 
     Every step's reward is held to the record, so a film can never show another game.
     """
     outcome = episode.outcome
-    session = open_session(setup, outcome.seed, outcome.index, code, see=see, render=render)
+    session = open_session(setup, outcome.seed, outcome.index, code, see=see)
     rewards = dict(episode.rewards)
     try:
-        if prepare:
-            prepare(session)
         session.begin()
         yield session
         for step, action in enumerate(episode.actions):

@@ -1,0 +1,3 @@
+from evalviz.cli import main
+
+main(prog_name="evalviz")

@@ -1,0 +1,153 @@
+"""Progress, notes and tables in the terminal."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from evalviz.core.progress import Progress
+from evalviz.core.text import number, plural
+
+if TYPE_CHECKING:
+    from evalviz.results.summary import Result, SeriesResult
+
+LINE_SECONDS = 10
+
+
+class Terminal(Progress):
+    """A bar with the time left on a terminal; in a batch job's log, a plain line now and then."""
+
+    def __init__(self, notes: bool = True) -> None:
+        self._bar: Any = None
+        self._said: set[str] = set()
+        self._notes = notes
+
+    def note(self, text: str) -> None:
+        if self._notes and text not in self._said:
+            self._said.add(text)
+            click.echo(text, err=True)
+
+    def start(self, label: str, total: int) -> None:
+        self.finish()
+        self._label, self._total, self._done = label, total, 0
+        self._began = self._told = time.monotonic()
+        if sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(),
+                console=Console(stderr=True),
+                transient=True,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task(label, total=total)
+            self._bar.start()
+
+    def advance(self, units: int = 1) -> None:
+        self._done += units
+        now = time.monotonic()
+        if self._bar:
+            self._bar.advance(self._task, units)
+        elif self._done and now - self._told >= LINE_SECONDS:
+            self._told = now
+            left = round((now - self._began) / self._done * max(self._total - self._done, 0))
+            click.echo(f"{self._label}: {self._done:,} of {self._total:,}, {left // 60}m{left % 60:02}s left", err=True)
+
+    def finish(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+@contextlib.contextmanager
+def working(notes: bool = True) -> Iterator[Terminal]:
+    """Standard output is kept for the result, whatever a library or the user's code prints."""
+    terminal = Terminal(notes)
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            yield terminal
+        finally:
+            terminal.finish()
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns are text. Nothing is cut to fit, since a cut number misleads."""
+    lines = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    if title:
+        click.secho(f"\n{title}", bold=True)
+    for i, line in enumerate(lines):
+        cells = (cell.ljust(width) if j < left else cell.rjust(width) for j, (cell, width) in enumerate(zip(line, widths, strict=True)))
+        click.secho("  " + "  ".join(cells).rstrip(), dim=i == 0)
+
+
+def interval(bounds: tuple[float, float] | None) -> str:
+    return f"{number(bounds[0])} to {number(bounds[1])}" if bounds else "-"
+
+
+def score_table(series: "SeriesResult") -> None:
+    scored = [checkpoint for checkpoint in series.checkpoints if checkpoint.returns]
+    if not scored:
+        return
+    table(
+        f"{series.name}: {series.game}, {plural(len(scored[0].returns), 'game')} a checkpoint, {series.protocol['name']} protocol",
+        ("checkpoint", "mean", "std", "95% interval", "median", "range", "human", "cut off", "distinct"),
+        (
+            (
+                c.label,
+                number(c.mean),
+                number(c.std),
+                interval(c.ci95),
+                number(c.median),
+                f"{c.min:.6g} to {c.max:.6g}",
+                "-" if c.human_normalised is None else f"{round(100 * c.human_normalised)}%",
+                c.truncated,
+                c.distinct,
+            )
+            for c in scored
+        ),
+    )
+    if best := series.best:
+        ties = ", ".join(c.label for c in best.shortlist if c.path in best.ties) or "none"
+        click.echo(
+            f"  Best: {best.winner.label}, scoring {number(best.winner.mean)} ({interval(best.winner.ci95)}) "
+            f"on {plural(len(best.winner.returns), 'fresh game')}. Ties with it: {ties}."
+        )
+
+
+def remarks(warnings: Iterable[str], errors: Iterable[object] = (), outputs: Sequence[object] = ()) -> None:
+    for warning in warnings:
+        click.secho(f"Warning: {warning}", fg="yellow", err=True)
+    for error in errors:
+        click.secho(f"Error: {error}", fg="red", err=True)
+    if outputs:
+        shown = ", ".join(map(str, outputs[:4]))
+        click.echo(f"Wrote {shown}{f' and {len(outputs) - 4} more' if len(outputs) > 4 else ''}", err=True)
+
+
+def show(result: "Result", as_json: bool) -> None:
+    if as_json:
+        click.echo(result.to_json(), nl=False)
+    else:
+        for series in result.series:
+            score_table(series)
+    remarks(result.warnings, result.errors, result.outputs)
+
+
+def conclude(result: "Result", as_json: bool) -> None:
+    show(result, as_json)
+    if result.errors:
+        sys.exit(1)
+
+
+def print_json(value: object) -> None:
+    from evalviz.results.summary import to_json
+
+    click.echo(to_json(value), nl=False)

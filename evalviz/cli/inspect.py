@@ -1,0 +1,46 @@
+"""`inspect`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from evalviz.cli.console import conclude, table, working
+from evalviz.cli.options import FILE, GAME, JSON, PROTOCOL, RECIPE, SERIES, SOURCES, STORE, WORKERS, apply, given
+
+if TYPE_CHECKING:
+    from evalviz.results.summary import SeriesResult
+
+
+@click.command()
+@click.option("--trial", is_flag=True, help="Also find the recipe by short games.")
+@click.option("--save", type=FILE, help="Write the recipe to this file.")
+@apply(SOURCES, GAME, SERIES, RECIPE, PROTOCOL, STORE, WORKERS, JSON)
+def inspect(sources: tuple[str, ...], save: str | None, as_json: bool, **options: Any) -> None:
+    """Show what files are, and what would be assumed."""
+    from evalviz.workflows.inspect import inspect
+
+    with working(notes=False) as progress:
+        result = inspect(list(sources), Path(save) if save else None, given(options), progress)
+    for series in () if as_json else result.series:
+        _describe(series)
+    conclude(result, as_json)
+
+
+def _describe(series: "SeriesResult") -> None:
+    from evalviz.core.recipe import show
+
+    seed = "" if series.train_seed is None else f", training seed {series.train_seed}"
+    table(
+        f"{series.name}: {series.game or 'unknown game'}, algorithm {series.algorithm}{seed}",
+        ("file", "progress", "sha256", ""),
+        ((c.path, "-" if c.step is None else c.label, c.sha256[:12], ", ".join(c.flags)) for c in series.checkpoints),
+        left=4,
+    )
+    click.secho("Network", bold=True)
+    click.echo("\n".join(f"  {line}" for line in series.network))
+    click.echo(f"{click.style('Protocol', bold=True)}\n  {series.protocol['name']}: {series.protocol['reason']}")
+    click.secho(f"Recipe: {series.dialect}, {series.recipe_status}", bold=True)
+    rows = ((name, show(value) or '""', series.recipe_origins[name]) for name, value in series.recipe.items())
+    table("", ("field", "value", "origin"), rows, left=3)
+    click.echo("  A field from `default` or `dialect` is an assumption: the file cannot confirm it.")

@@ -1,0 +1,104 @@
+"""The recipes that trial play chooses among: the preprocessing that people really use."""
+
+from collections.abc import Iterable
+from itertools import product
+
+from evalviz.agents.dialects import LAPAN_CROP
+from evalviz.agents.fit import Evidence, likely_geometries
+from evalviz.core.errors import BadFile
+from evalviz.core.recipe import Fields, Recipe
+
+MAX_CANDIDATES = 64
+PLAYFIELD = (34, 194, 0, 160)
+PLAIN: Fields = {
+    "crop": (), "trim": (), "grey": "opencv", "grey_order": "before", "resize": "area", "pool": "rgb",
+    "stack_of": "steps", "axes": "upright", "stack_order": "oldest_first",
+}  # fmt: skip
+PICTURES: tuple[Fields, ...] = (
+    {},
+    {"pool": "none"},
+    {"resize": "bilinear", "pool": "none"},
+    {"crop": PLAYFIELD, "resize": "nearest", "pool": "none", "grey": "float"},
+    {"crop": PLAYFIELD},
+    {"resize": "bilinear", "pool": "none", "stack_of": "frames"},
+    {"grey_order": "after", "grey": "gymnasium"},
+    {"resize": "nearest", "pool": "none"},
+)
+# These resize to 110 rows and keep 84, so they fit only the usual input.
+TRIMMED: tuple[Fields, ...] = (LAPAN_CROP, {"size": (110, 84), "trim": (26, 110, 0, 84)})
+# A much-copied Pong tutorial, whose reshape scrambles the rows where a transpose was meant.
+RESHAPED: Fields = {
+    "crop": (20, 210, 0, 160), "grey": "bgr", "resize": "bilinear", "pool": "none",
+    "axes": "reshaped", "stack_order": "newest_first", "dense_activation": "leaky_relu",
+}  # fmt: skip
+ARRANGEMENTS: tuple[Fields, ...] = ({}, {"axes": "transposed"}, {"stack_order": "newest_first"})
+
+
+def rivals(evidence: Evidence, base: Fields) -> list[Fields]:
+    """Whole alternatives to the conventional recipe. Each is `base` and what it changes."""
+    recipe = evidence.recipe(base)[0]
+    heads = _heads(recipe)
+    if recipe.observation != "pixels" or evidence.observed:
+        changes = [head | other for head, other in product([{}, *heads], [{}, *_tweaks(evidence, recipe)])]
+        return distinct(evidence, (base | change for change in changes))
+
+    facts = evidence.facts
+    shapes = likely_geometries(facts, evidence.pinned) if facts.kernels else []
+    sizes = list(dict.fromkeys(shape.size for shape in shapes[:2])) or [recipe.state_shape[1:]]
+    sizes = sizes[:1] if sizes[0] == (84, 84) else sizes
+    changes = list(heads)
+    changes += [{"strides": g.strides, "padding": g.padding, "size": g.size} for g in shapes[1:4]]
+    changes += [{"grey": "none"}] * (facts.inputs % 3 == 0)
+    changes += [{"activation": "leaky_relu"}, {"activation": "elu"}]
+    norms: list[Fields] = [{}, {"batchnorm": "batch"}] if facts.batchnorm else [{}]
+    changes += norms
+    for size, norm in product(sizes, norms):
+        changes.append(PLAIN | RESHAPED | norm | {"size": size[::-1]})
+    for arrangement, size in product(ARRANGEMENTS, sizes):
+        sized = {"size": size[::-1] if "axes" in arrangement else size}
+        pictures = (*PICTURES, *TRIMMED) if size == (84, 84) else PICTURES
+        changes += [PLAIN | sized | picture | arrangement for picture in pictures]
+    changes += [PLAIN | head | {"axes": "transposed"} for head in heads]
+    return distinct(evidence, (base | change for change in changes))[:MAX_CANDIDATES]
+
+
+def neighbours(evidence: Evidence, fields: Fields) -> list[Fields]:
+    """Recipes one small step from a winner."""
+    changes = _tweaks(evidence, evidence.recipe(fields)[0])
+    return distinct(evidence, [fields, *(fields | change for change in changes)])[1:]
+
+
+def _heads(recipe: Recipe) -> list[Fields]:
+    if recipe.head not in ("categorical", "quantile"):
+        return []
+    kinds = product(("categorical", "quantile"), ("actions_first", "atoms_first"))
+    return [{"head": head, "layout": layout} for head, layout in kinds]
+
+
+def _tweaks(evidence: Evidence, recipe: Recipe) -> list[Fields]:
+    changes: list[Fields] = []
+    if evidence.facts.layers:
+        changes.append({"dense_activation": "leaky_relu"})
+        if recipe.observation != "pixels":
+            changes += [{"activation": kind} for kind in ("tanh", "elu")]
+    if evidence.facts.batchnorm:
+        changes.append({"batchnorm": "running" if recipe.batchnorm == "batch" else "batch"})
+    if recipe.observation != "vector" and not evidence.observed:
+        changes.append({"scale": 1.0 if recipe.scale > 1 else 255.0})
+    if recipe.observation == "ram":
+        changes += [{"skip": 3, "skip_jitter": 1}, {"skip": 1}]
+    if recipe.observation == "pixels":
+        changes.append({"pool": "rgb" if recipe.pool == "none" else "none"})
+        changes.append({"start": (), "restart": (), "life_refill": False})
+    return changes
+
+
+def distinct(evidence: Evidence, candidates: Iterable[Fields]) -> list[Fields]:
+    """Drop those that cannot fit, or that the file or the user has made the same as another."""
+    found: dict[Recipe, Fields] = {}
+    for fields in candidates:
+        try:
+            found.setdefault(evidence.recipe(fields)[0], fields)
+        except BadFile:
+            continue
+    return list(found.values())

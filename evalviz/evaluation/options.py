@@ -1,0 +1,104 @@
+"""The options that every way of scoring shares: flags, keyword arguments and job-file keys."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from evalviz.core.errors import UsageError
+from evalviz.core.settings import convert, parse_count
+from evalviz.results.store import DEFAULT_STORE
+
+T = TypeVar("T", bound=msgspec.Struct)
+MAX_EPISODES = 100_000
+Share = Annotated[float, Meta(ge=0, le=1)]
+Whole = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/commands.md gives each one's meaning. None leaves the choice to evalviz."""
+
+    game: str | None = None
+    mode: Whole | None = None
+    difficulty: Whole | None = None
+    algorithm: str | None = None
+    train_seed: int | str | None = None
+
+    at: str | int | tuple[int | str, ...] | None = None
+    pick: Annotated[int, Meta(ge=1)] | None = None
+    step_pattern: Annotated[str, Meta(max_length=200)] | None = None
+    unit: Literal["steps", "frames", "episodes", "epochs", "updates", "iterations"] | None = None
+
+    recipe: str | None = None
+    set: dict[str, Any] = {}
+    trial: bool | None = None
+    model: str | None = None
+    observe: str | None = None
+
+    episodes: Annotated[int, Meta(ge=0, le=MAX_EPISODES)] = 5
+    seed: Whole = 0
+    protocol: Literal["noops", "greedy", "nature", "sticky"] | None = None
+    epsilon: Share | None = None
+    sticky: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    noops: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    max_frames: Annotated[int, Meta(ge=1, le=100_000_000)] | None = None
+    fire: bool | None = None
+
+    store: str = DEFAULT_STORE
+    fresh: bool = False
+    workers: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    device: str = "auto"
+    cluster: str | None = None
+    shard: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.at is not None and self.pick is not None:
+            raise UsageError("--at and --pick both choose checkpoints. Give one of them.")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", self.device):
+            raise UsageError(f"device = {self.device!r:.40} is not valid. Choose from auto, cpu, cuda, mps.")
+        if self.cluster and self.device not in ("auto", "cpu"):
+            raise UsageError("Dask workers play on their CPUs. Drop --device or --cluster.")
+        _ = self.steps, self.part
+
+    @property
+    def steps(self) -> list[int]:
+        if self.at is None:
+            return []
+        items = self.at if isinstance(self.at, tuple) else str(self.at).strip(", ").split(",")
+        return [parse_count(str(item)) for item in items]
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """This shard's number, and how many there are."""
+        match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", self.shard or "0/1")
+        if not match or int(match[1]) >= int(match[2]):
+            raise UsageError(f"--shard {self.shard}: write I/N with I counting from 0, as in 0/4 to 3/4.")
+        return int(match[1]), int(match[2])
+
+
+def parse(kind: type[T], given: Mapping[str, Any], where: str = "") -> T:
+    """Options as users pass them: None means unset, and paths may be path objects."""
+    values = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in given.items()
+        if value is not None
+    }
+    if isinstance(values.get("recipe"), Mapping):
+        values["set"] = {**values.pop("recipe"), **values.get("set", {})}
+    for key in ("overlay", "log"):
+        if isinstance(values.get(key), str):
+            values[key] = [values[key]]
+    return convert(values, kind, where)
+
+
+def split(kind: type[T], given: dict[str, Any], where: str = "") -> T:
+    """Take `kind`'s keys out of `given`, leaving the rest for another kind."""
+    return parse(kind, {key: given.pop(key) for key in kind.__struct_fields__ if key in given}, where)
+
+
+def usable_cores() -> int:
+    """Schedulers confine a job to some cores, which `cpu_count` does not see."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,59 @@
+"""Looks at a network's outputs on a few real screens, without letting it play."""
+
+import functools
+
+import numpy as np
+from msgspec.structs import replace
+
+from evalviz.agents.network import GraphNetwork
+from evalviz.core.code import UserCode
+from evalviz.core.episode import RANDOM, TRIAL_SEED, Setup
+from evalviz.evaluation.tasks import Agent
+from evalviz.rollout.play import play
+
+STEPS, EVERY = 192, 16
+# Trained on clipped rewards, values and logits stay under about 100; fed 255 times too much, they don't.
+LARGEST_PLAUSIBLE = 100.0
+
+
+@functools.lru_cache(maxsize=2)
+def _states(setup: Setup, code: UserCode) -> np.ndarray:
+    seen: list[np.ndarray] = []
+    games = play(setup, None, TRIAL_SEED, range(STEPS), code=code, limit=STEPS, lanes=1, watch=lambda s: seen.append(s.state()))
+    for _ in games:
+        if len(seen) >= STEPS:
+            break
+    return np.stack(seen[EVERY // 2 : STEPS : EVERY])
+
+
+def _outputs(agent: Agent) -> np.ndarray:
+    """Logits for a categorical head, whose Q values are bounded whatever it is fed."""
+    setup = agent.setup
+    states = _states(replace(setup, weights=RANDOM, recipe=setup.recipe.but(scale=1.0)), agent.code)
+    network = agent.network()
+    assert network
+    if isinstance(network, GraphNetwork) and setup.recipe.head == "categorical":
+        return network.trace(states)[network.graph.raw]
+    return network.q(states)
+
+
+def is_collapsed(agent: Agent) -> bool:
+    outputs = _outputs(agent)
+    return bool(np.ptp(outputs, axis=0).max() <= 1e-6 * np.abs(outputs).max())
+
+
+def likely_scale(agent: Agent) -> float:
+    """Play cannot tell: a ReLU network's best action barely depends on scale. Its values do."""
+
+    def outputs(scale: float) -> np.ndarray:
+        setup = replace(agent.setup, recipe=agent.setup.recipe.but(scale=scale))
+        return _outputs(Agent(setup, agent.path, agent.code))
+
+    guess = agent.setup.recipe.scale
+    raw, scaled = outputs(1.0), outputs(max(guess, 255.0))
+    raw_size, scaled_size = float(np.abs(raw).max()), float(np.abs(scaled).max())
+    raw_change, scaled_change = float(raw.std(axis=0).mean()), float(scaled.std(axis=0).mean())
+    if raw_size > LARGEST_PLAUSIBLE or raw_change > 5:
+        return max(guess, 255.0) if scaled_size < raw_size / 4 else guess
+    # Fed 255 times too little, a network answers with little but its biases.
+    return 1.0 if scaled_change < 0.01 and raw_change > 10 * scaled_change else guess

@@ -1,0 +1,88 @@
+"""Scores planned runs, and reads their results back from the store."""
+
+import os
+from collections.abc import Sequence
+
+from evalviz.core.episode import RANDOM, Outcome
+from evalviz.core.series import Checkpoint
+from evalviz.evaluation.context import Context
+from evalviz.evaluation.run import Run
+from evalviz.evaluation.scoring import fill
+from evalviz.results.doubts import doubts
+from evalviz.results.runs import Point, record_runs
+from evalviz.results.scores import t_interval
+from evalviz.results.summary import Best, CheckpointResult, Result, SeriesResult, summarise
+
+SHORTLIST = 5
+
+
+def score(context: Context, runs: Sequence[Run], *, best: bool = False, record: bool = True) -> list[SeriesResult]:
+    """One result a run. A checkpoint with games missing is left out: short games end first."""
+    # Runs are recorded first, so that the games of a job that is killed belong to one.
+    record_runs(context.store, [run.stored([]) for run in runs if run.options.episodes and record])
+    fill(context, [(run, checkpoint, run.options.seed) for run in runs for checkpoint in run.chosen])
+    results, stored = [], []
+    for run in runs:
+        games = _complete(context, run, run.chosen, run.options.seed)
+        checkpoints = [summarise(checkpoint, outcomes, run.game) for checkpoint, outcomes in games]
+        found = doubts(games, run.game, run.random_score, baseline=run.chosen[0].sha256 == RANDOM)
+        winner, point = _best(context, run, [c for c, _ in games], checkpoints) if best and games else (None, None)
+        results.append(run.result(checkpoints, found, winner))
+        if run.options.episodes and record:
+            stored.append(run.stored(found, point))
+    record_runs(context.store, stored)
+    return results
+
+
+def _complete(
+    context: Context, run: Run, checkpoints: Sequence[Checkpoint], seed: int
+) -> list[tuple[Checkpoint, list[Outcome]]]:
+    count = run.options.episodes
+    games = [(c, context.store.outcomes(run.agent(c).setup.key, seed, count)) for c in checkpoints]
+    return [(checkpoint, outcomes) for checkpoint, outcomes in games if len(outcomes) == count]
+
+
+def _best(
+    context: Context, run: Run, checkpoints: list[Checkpoint], first: list[CheckpointResult]
+) -> tuple[Best | None, Point | None]:
+    """Three sets of games: one shortlists, one picks the winner, and one only measures it.
+
+    The highest of several noisy means is too high, so the games that choose never also report.
+    """
+    pick_seed, report_seed = -2 - 2 * run.options.seed, -3 - 2 * run.options.seed
+
+    def again(some: list[Checkpoint], seed: int, label: str) -> list[tuple[Checkpoint, CheckpointResult]]:
+        fill(context, [(run, checkpoint, seed) for checkpoint in some], label)
+        return [(c, summarise(c, outcomes, run.game)) for c, outcomes in _complete(context, run, some, seed)]
+
+    ranked = sorted(zip(checkpoints, first, strict=True), key=lambda pair: -(pair[1].mean or 0))
+    shortlist = again([checkpoint for checkpoint, _ in ranked[:SHORTLIST]], pick_seed, "Scoring the shortlist")
+    if not shortlist:
+        return None, None
+    winner, top = max(shortlist, key=lambda pair: pair[1].mean or 0)
+    ties = []
+    for checkpoint, other in shortlist:
+        gap = t_interval([a - b for a, b in zip(top.returns, other.returns, strict=True)])
+        if checkpoint is not winner and (gap is None or gap[0] <= 0):
+            ties.append(checkpoint.path)
+    for _, measured in again([winner], report_seed, "Measuring the winner"):
+        summary = Best(winner=measured, shortlist=tuple(result for _, result in shortlist), ties=tuple(ties))
+        return summary, run.point(winner, report_seed)
+    return None, None
+
+
+def gather(
+    context: Context,
+    series: Sequence[SeriesResult],
+    outputs: Sequence[os.PathLike[str]] = (),
+    films: Sequence[os.PathLike[str]] = (),
+) -> Result:
+    warnings = [*context.warnings, *(f"{s.name}: {warning}" for s in series for warning in s.warnings)]
+    return Result(
+        errors=tuple(context.errors),
+        warnings=tuple(dict.fromkeys(warnings)),
+        series=tuple(series),
+        films=tuple(map(os.fspath, films)),
+        outputs=tuple(map(os.fspath, (*films, *outputs))),
+        played=context.played,
+    )

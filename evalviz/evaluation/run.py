@@ -1,0 +1,115 @@
+"""A planned run: a series with its game, protocol and recipe decided."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from evalviz.core.code import NO_CODE, UserCode
+from evalviz.core.episode import Game, Setup
+from evalviz.core.protocol import Protocol
+from evalviz.core.recipe import Origin, Recipe, applicable, show
+from evalviz.core.series import Checkpoint, Series
+from evalviz.evaluation.options import Options
+from evalviz.evaluation.tasks import Agent
+from evalviz.games.catalogue import emulator_version
+from evalviz.results.runs import Point, StoredRun
+from evalviz.results.scores import REFERENCE, normalise
+from evalviz.results.summary import Best, CheckpointResult, SeriesResult
+
+SHOWN_FIELDS = ("observation", "axes", "scale", "stack")
+
+
+@dataclass(kw_only=True)
+class Run:
+    """`series` has every sound checkpoint; `chosen` those that --at or --pick selected."""
+
+    series: Series
+    chosen: tuple[Checkpoint, ...]
+    options: Options
+    algorithm: str
+    train_seed: str | None
+    game: Game
+    protocol: Protocol
+    protocol_reason: str
+    recipe: Recipe
+    origins: dict[str, Origin]
+    dialect: str
+    status: str = "settled"
+    network: tuple[str, ...] = ()
+    code: UserCode = NO_CODE
+    random_score: float | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.series.name
+
+    def agent(self, checkpoint: Checkpoint) -> Agent:
+        setup = Setup(
+            weights=checkpoint.sha256,
+            recipe=self.recipe,
+            game=self.game,
+            protocol=self.protocol,
+            emulator=emulator_version(self.game.atari),
+            code=self.code.digest,
+        )
+        return Agent(setup, checkpoint.path, self.code)
+
+    def point(self, checkpoint: Checkpoint, seed: int) -> Point:
+        return Point(checkpoint, self.agent(checkpoint).setup.key, seed, self.options.episodes)
+
+    def assumptions(self) -> str:
+        """What the scores will rest on, for saying before they are made."""
+        plain = Recipe()
+        fields = ", ".join(
+            f"{name}={show(value)}"
+            for name, value in applicable(self.recipe).items()
+            if name in SHOWN_FIELDS or (value != getattr(plain, name) and name not in ("strides", "padding"))
+        )
+        return (
+            f"{self.name}: {self.game.label}, {len(self.chosen)} of {len(self.series.checkpoints)} checkpoints\n"
+            f"  protocol: {self.protocol.describe(self.game.atari)}; {self.protocol_reason}\n"
+            f"  recipe: {self.dialect}, {self.status} ({fields})"
+        )
+
+    def result(self, checkpoints: list[CheckpointResult], doubts: list[str], best: Best | None = None) -> SeriesResult:
+        rules: dict[str, Any] = msgspec.structs.asdict(self.protocol)
+        return SeriesResult(
+            name=self.name,
+            game=self.game.name,
+            mode=self.game.mode,
+            difficulty=self.game.difficulty,
+            algorithm=self.algorithm,
+            train_seed=self.train_seed,
+            protocol={"name": self.protocol.name, **rules, "reason": self.protocol_reason},
+            seed=self.options.seed,
+            dialect=self.dialect,
+            network=self.network,
+            recipe=applicable(self.recipe),
+            recipe_origins=dict(self.origins),
+            recipe_status=self.status,
+            reference=None if normalise(0, self.game) is None else REFERENCE,
+            checkpoints=tuple(checkpoints),
+            best=best,
+            warnings=(*self.warnings, *doubts),
+        )
+
+    def stored(self, doubts: list[str], best: Point | None = None) -> StoredRun:
+        return StoredRun(
+            name=self.name,
+            algorithm=self.algorithm,
+            train_seed=self.train_seed,
+            folder=os.path.abspath(self.series.folder),
+            pattern=self.series.pattern,
+            game=self.game,
+            protocol=self.protocol,
+            recipe=applicable(self.recipe),
+            origins=dict(self.origins),
+            warnings=(*self.warnings, *doubts),
+            points=tuple(self.point(checkpoint, self.options.seed) for checkpoint in self.chosen),
+            best=best,
+            updated=time.time(),
+        )

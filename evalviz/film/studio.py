@@ -1,0 +1,149 @@
+"""From scored runs to a film: picks each checkpoint's game, has it shot, and composes the reels."""
+
+import contextlib
+import functools
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalviz.core.episode import RANDOM
+from evalviz.core.errors import UsageError
+from evalviz.core.series import Checkpoint
+from evalviz.evaluation.context import Context
+from evalviz.evaluation.run import Run
+from evalviz.evaluation.tasks import Failure
+from evalviz.film.camera import Shoot
+from evalviz.film.clip import Clip
+from evalviz.film.compose import NothingToFilm, write_film
+from evalviz.film.options import ANIMATED, STILL, FilmOptions
+from evalviz.film.reel import Reel
+from evalviz.games.catalogue import action_names
+from evalviz.results.summary import CheckpointResult, SeriesResult, progress_axis
+
+MAX_CELLS = 200
+Cast = Sequence[tuple[Run, SeriesResult]]
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in ANIMATED + STILL:
+        raise UsageError(f"{path}: no such film format. Choose from {', '.join(ANIMATED + STILL)}.")
+
+
+def check_film(path: Path, runs: Sequence[Run], options: FilmOptions) -> None:
+    """What would stop this film, found before any game is scored."""
+    if together(path, options) and sum(len(run.chosen) for run in runs) > MAX_CELLS:
+        raise UsageError(f"{path}: a grid holds {MAX_CELLS} checkpoints at most. Lower --pick.")
+    for run in runs:
+        episodes, overlays = run.options.episodes, set(options.overlay)
+        if episodes and isinstance(options.show, int) and options.show >= episodes:
+            raise UsageError(f"--show {options.show}: games count from 0 to {episodes - 1}. Raise --episodes.")
+        if not episodes and (isinstance(options.show, str) or "curve" in overlays):
+            raise UsageError("--show and --overlay curve need scores. Raise --episodes from 0.")
+        if options.needs_network and run.chosen[0].sha256 == RANDOM:
+            raise UsageError("The random policy has no values to show. Drop q, value and saliency.")
+        if run.recipe.observation != "pixels" and overlays & {"saliency", "input"}:
+            raise UsageError(f"{run.name}: sees no pictures. Drop the saliency and input overlays.")
+        if run.code.observe and "saliency" in overlays:
+            raise UsageError("Saliency cannot be mapped back through --observe. Drop one of them.")
+
+
+def together(path: Path, options: FilmOptions) -> bool:
+    """Whether several runs can share this film."""
+    return options.layout == "grid" or path.suffix.lower() in STILL
+
+
+def make_film(
+    context: Context, path: Path, cast: Cast, options: FilmOptions, wording: str | None = None
+) -> list[SeriesResult] | None:
+    """Returns the results with the games filmed marked, or None if no checkpoint could be filmed.
+
+    `wording` is a template over `step` that replaces the usual progress label.
+    """
+    shared = _typical_start(cast) if together(path, options) and options.show is None else None
+    cast = [
+        (run, replace(result, checkpoints=tuple(replace(c, filmed=_choose(c, options, shared)) for c in result.checkpoints)))
+        for run, result in cast
+    ]
+    takes = [(run, checkpoint) for run, result in cast for checkpoint in result.checkpoints]
+    if not takes:
+        return None
+    with tempfile.TemporaryDirectory(prefix="evalviz-", ignore_cleanup_errors=True) as scratch:
+        shoots = (_shoot(context, *take, options, os.path.join(scratch, str(i))) for i, take in enumerate(takes))
+        context.progress.start(f"Filming {path.name}", len(takes))
+        with contextlib.closing(context.local.run(shoots)) as results:
+            reels = _Reels(context, results)
+            slots = (functools.partial(reels.wait, os.path.join(scratch, str(i))) for i in range(len(takes)))
+            runs = [[_clip(run, result, c, next(slots), wording) for c in result.checkpoints] for run, result in cast]
+            try:
+                context.warnings += write_film(path, [clips for clips in runs if clips], options)
+            except NothingToFilm:
+                return None
+            finally:
+                context.progress.finish()
+            list(results)  # let the workers report that they are free
+    return [result for _, result in cast]
+
+
+class _Reels:
+    """Hands out reels as the workers finish them, so that drawing overlaps with shooting."""
+
+    def __init__(self, context: Context, results: Iterator[list[tuple[Shoot, Reel | Failure]]]) -> None:
+        self._context, self._results = context, results
+        self._done: dict[str, Reel | None] = {}
+
+    def wait(self, path: str) -> Reel | None:
+        while path not in self._done:
+            for shoot, reel in next(self._results):
+                if isinstance(reel, Failure):
+                    self._context.fail(shoot.agent.path, reel.message)
+                self._done[shoot.path] = None if isinstance(reel, Failure) else reel
+                self._context.progress.advance()
+        return self._done[path]
+
+
+def _choose(checkpoint: CheckpointResult, options: FilmOptions, shared: int | None) -> int:
+    if isinstance(options.show, int):
+        return options.show
+    if shared is not None or not checkpoint.returns:
+        return shared or 0
+    ranked = sorted(range(len(checkpoint.returns)), key=checkpoint.returns.__getitem__)
+    return {"worst": ranked[0], "best": ranked[-1]}.get(options.show or "", ranked[(len(ranked) - 1) // 2])
+
+
+def _typical_start(cast: Cast) -> int:
+    """The one game number whose scores lie nearest to every checkpoint's median."""
+    scored = [c for _, result in cast for c in result.checkpoints if c.returns]
+    games = range(min((len(c.returns) for c in scored), default=1))
+    return min(games, key=lambda i: sum(abs(c.returns[i] - statistics.median(c.returns)) / (c.std or 1) for c in scored))
+
+
+def _shoot(context: Context, run: Run, checkpoint: CheckpointResult, options: FilmOptions, path: str) -> Shoot:
+    agent, seed, index = run.agent(checkpoint), run.options.seed, checkpoint.filmed or 0
+    episode = context.store.episode(agent.setup.key, seed, index) if checkpoint.returns else None
+    return Shoot(agent, episode, seed, index, options, path)
+
+
+def _clip(run: Run, result: SeriesResult, checkpoint: CheckpointResult, reel: functools.partial[Reel | None], wording: str | None) -> Clip:
+    every = run.series.checkpoints
+    positions = dict(zip((c.path for c in every), progress_axis(every)[0], strict=True))
+
+    def place(one: Checkpoint) -> float:
+        return positions[one.path] / (max(positions.values()) or 1)
+
+    game = run.game.label
+    return Clip(
+        run=run.name,
+        game=game.replace("_", " ").title().replace("Mode", "mode").replace("Diff", "diff") if run.game.atari else game,
+        progress=wording.format(step=checkpoint.step) if wording and checkpoint.step is not None else checkpoint.label,
+        step=checkpoint.step,
+        share=place(checkpoint),
+        mean=checkpoint.mean,
+        actions=action_names(run.game, run.recipe),
+        recipe=run.recipe,
+        curve=[(place(c), c.mean) for c in result.checkpoints if c.mean is not None],
+        reel=reel,
+    )

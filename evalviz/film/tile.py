@@ -1,0 +1,147 @@
+"""One clip on the canvas: its picture, the label under it, and the panels beside it."""
+
+import re
+
+import cv2
+import numpy as np
+
+from evalviz.film.clip import Clip
+from evalviz.film.options import FilmOptions
+from evalviz.film.paint import Painter
+from evalviz.film.palette import mix
+from evalviz.film.panels import Panel, panels_for
+from evalviz.film.reel import Reel, Shot
+from evalviz.film.template import fill
+
+TINT, TINT_SHARES = (0, 229, 255), (0.22, 0.42, 0.62)  # for each level of saliency
+
+
+class Label:
+    """The bar under a picture. In a grid the headings name the run and stage, so it is `brief`."""
+
+    def __init__(self, paint: Painter, template: str | None, clips: list[Clip], width: int, speed: str, brief: bool) -> None:
+        self.paint, self.speed, self.brief = paint, speed, brief
+        self.inset = 0 if brief else paint.pad
+        self.lines = _wrap(template, paint, clips, width - 2 * self.inset, speed) if template else None
+        if template == "none":
+            self.height = 0
+        elif self.lines:
+            self.height = len(self.lines) * paint.line + 2 * paint.pad
+        elif brief:
+            self.height = paint.line + paint.pad
+        else:
+            self.height = 2 * paint.line + paint.large_line + 7 * paint.unit + 2 * paint.pad - paint.unit
+
+    def draw(self, area: np.ndarray, clip: Clip, shot: Shot) -> None:
+        if not self.height:
+            return
+        paint, unit, fields = self.paint, self.paint.unit, clip.fields(shot, self.speed)
+        area[:] = paint.ground
+        area = area[paint.pad - unit :, self.inset : area.shape[1] - self.inset]
+        if self.lines:
+            for i, line in enumerate(self.lines):
+                paint.text(area[i * paint.line :], fill(line, fields))
+            return
+        if not self.brief:
+            paint.pair(area, f"{clip.run} · {clip.game}", self.speed, "muted")
+            area = area[paint.line + unit :]
+            paint.pair(area, clip.progress, "", large=True)
+            paint.bar(area[paint.large_line + unit : paint.large_line + 3 * unit], clip.share)
+            area = area[paint.large_line + 6 * unit :]
+        score = fill("final {score}" if shot.over else "score {score}", fields)
+        mean = "" if clip.mean is None else fill("mean {mean}", fields)
+        paint.pair(area, score, mean, "accent" if shot.over else "text")
+
+
+def _wrap(template: str, paint: Painter, clips: list[Clip], width: int, speed: str) -> list[str]:
+    """Lines are broken once, for the widest values, so that the bar never changes its height."""
+    lines = []
+    for paragraph in template.replace("\\n", "\n").split("\n"):
+        first, *rest = re.split(r" (?![^{]*\})", paragraph)
+        lines.append(first)
+        for word in rest:
+            longer = f"{lines[-1]} {word}"
+            if all(paint.width(fill(longer, clip.fields(None, speed))) <= width for clip in clips):
+                lines[-1] = longer
+            else:
+                lines.append(word)
+    return lines
+
+
+def picture_size(reel: Reel, options: FilmOptions, scale: int, atari: bool) -> tuple[int, int]:
+    height, width = reel.size
+    if options.aspect == "tv" and atari:
+        return height * scale, round(height * scale * 4 / 3)
+    return height * scale, width * scale
+
+
+class Tile:
+    def __init__(self, paint: Painter, clip: Clip, reel: Reel, count: int, picture: tuple[int, int], label: Label, overlays: tuple[str, ...]) -> None:
+        self.paint, self.clip, self.label, self._picture = paint, clip, label, picture
+        self._columns = self._pack(panels_for(overlays, paint, clip, reel, count))
+        self._panels = [panel for column in self._columns for panel, _ in column]
+        tallest = [sum(height for _, height in column) + paint.pad for column in self._columns]
+        self.height = max([picture[0] + label.height, *tallest])
+        self.width = picture[1] + len(self._columns) * self._panel_width
+        self._slots = np.zeros((1 + len(TINT_SHARES), 256), np.uint8)
+        self._tinted = "saliency" in overlays
+        self._said: object = None
+        self._saliency: np.ndarray | None = None
+
+    @property
+    def _panel_width(self) -> int:
+        return 100 + 90 * self.paint.unit
+
+    def _pack(self, panels: list[Panel]) -> list[list[tuple[Panel, int]]]:
+        """Fill columns as tall as the picture and its label, then share out what is left of each."""
+        paint = self.paint
+        room = self._picture[0] + self.label.height - paint.pad
+        columns: list[list[tuple[Panel, int]]] = []
+        for panel in panels:
+            height = panel.height(self._panel_width - 2 * paint.pad) + paint.line + paint.unit + paint.pad
+            column = next((c for c in columns if sum(h for _, h in c) + height <= room), None)
+            if column is None:
+                columns.append(column := [])
+            column.append((panel, height))
+        for column in columns:
+            spare = max(room - sum(height for _, height in column), 0)
+            each = min(spare // max(sum(panel.stretches for panel, _ in column), 1), 5 * paint.line)
+            column[:] = [(panel, height + each * panel.stretches) for panel, height in column]
+        return columns
+
+    def begin(self, area: np.ndarray) -> None:
+        (height, width), pad = self._picture, self.paint.pad
+        area[:] = self.paint.ground
+        self._screen, self._bar = area[:height, :width], area[height : height + self.label.height, :width]
+        for i, column in enumerate(self._columns):
+            top, left = pad, width + i * self._panel_width
+            for panel, size in column:
+                panel.begin(area[top : top + size - pad, left + pad : left + self._panel_width - pad])
+                top += size
+
+    def note(self, shot: Shot) -> None:
+        palette = self.paint.palette
+        for index, colour in shot.colours.items():
+            self._slots[:, index] = palette.slot(colour, game=True)
+            if self._tinted:
+                self._slots[1:, index] = [palette.slot(mix(colour, TINT, share)) for share in TINT_SHARES]
+        if shot.saliency is not None:
+            self._saliency = shot.saliency
+        for panel in self._panels:
+            panel.note(shot)
+
+    def draw(self, shot: Shot) -> None:
+        if shot.picture.ndim == 3:
+            picture = self.paint.palette.index(shot.picture)
+        elif self._saliency is None:
+            picture = cv2.LUT(shot.picture, self._slots[0])
+        else:
+            picture = self._slots[self._saliency, shot.picture]
+        if picture.shape != self._picture:
+            picture = cv2.resize(picture, self._picture[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+        self._screen[:] = picture
+        if (said := (shot.score, shot.lives, shot.over)) != self._said:
+            self._said = said
+            self.label.draw(self._bar, self.clip, shot)
+        for panel in self._panels:
+            panel.draw(shot)

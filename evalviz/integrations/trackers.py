@@ -1,0 +1,116 @@
+"""TensorBoard and Weights & Biases. Each series becomes one of their runs."""
+
+import os
+import struct
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from evalviz.core.errors import EvalvizError, one_line, require
+from evalviz.core.files import check_writable
+from evalviz.core.text import file_stem
+from evalviz.results.summary import CheckpointResult, SeriesResult
+
+METRICS = ("mean", "std", "median", "min", "max", "human_normalised", "truncated")
+
+
+class Tracker(ABC):
+    def __init__(self, folder: Path) -> None:
+        check_writable(folder / "log")
+        self.folder = folder
+        self.runs: dict[str, Any] = {}
+
+    def run(self, series: SeriesResult) -> Any:
+        if series.name not in self.runs:
+            self.runs[series.name] = self.open(series)
+        return self.runs[series.name]
+
+    @staticmethod
+    def metrics(checkpoint: CheckpointResult) -> dict[str, float]:
+        values = {f"eval/{name}": getattr(checkpoint, name) for name in METRICS}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @abstractmethod
+    def open(self, series: SeriesResult) -> Any: ...
+
+    @abstractmethod
+    def scores(self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool) -> None: ...
+
+    @abstractmethod
+    def film(self, series: SeriesResult, path: Path, step: int) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class TensorBoard(Tracker):
+    """Uses TensorBoard's own writer: torch's would import torch, and re-encode the film."""
+
+    def __init__(self, folder: Path) -> None:
+        require("tensorboard", "tensorboard")
+        super().__init__(folder)
+
+    def open(self, series: SeriesResult) -> Any:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        return EventFileWriter(str(self.folder / file_stem(series.name)))
+
+    def _write(self, series: SeriesResult, step: int, values: list[dict[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self.run(series).add_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
+        self.run(series).flush()
+
+    def scores(self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool) -> None:
+        self._write(series, step, [{"tag": k, "simple_value": v} for k, v in self.metrics(checkpoint).items()])
+
+    def film(self, series: SeriesResult, path: Path, step: int) -> None:
+        data = path.read_bytes()
+        width, height = struct.unpack_from("<HH", data, 6)
+        image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": data}
+        self._write(series, step, [{"tag": "eval/film", "image": image}])
+
+    def close(self) -> None:
+        for writer in self.runs.values():
+            writer.close()
+
+
+class WeightsAndBiases(Tracker):
+    """Account, project and offline mode come from W&B's own WANDB_ variables."""
+
+    def __init__(self, folder: Path) -> None:
+        self._wandb = require("wandb", "wandb")
+        super().__init__(folder)
+
+    def open(self, series: SeriesResult) -> Any:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        config = {key: getattr(series, key) for key in ("algorithm", "game", "train_seed", "protocol", "recipe")}
+        project = os.environ.get("WANDB_PROJECT", "evalviz")
+        try:
+            run = self._wandb.init(project=project, name=series.name, dir=self.folder, config=config, reinit="create_new")
+        except self._wandb.Error as error:
+            raise EvalvizError(
+                f"Weights & Biases: {one_line(error)} Run `wandb login`, or set WANDB_MODE=offline."
+            ) from error
+        # W&B's own step cannot go back, and a checkpoint that is scored again must.
+        run.define_metric("eval/*", step_metric="training_step")
+        return run
+
+    def scores(self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool) -> None:
+        run = self.run(series)
+        run.log({"training_step": step, **self.metrics(checkpoint)})
+        if upload and os.path.isfile(checkpoint.path):
+            artifact = self._wandb.Artifact(f"checkpoint-{run.id}", "model", metadata={"step": step, "sha256": checkpoint.sha256})
+            artifact.add_file(checkpoint.path)
+            run.log_artifact(artifact, aliases=[f"step-{step}"])
+
+    def film(self, series: SeriesResult, path: Path, step: int) -> None:
+        self.run(series).log({"training_step": step, "eval/film": self._wandb.Video(str(path), format="gif")})
+
+    def close(self) -> None:
+        for run in self.runs.values():
+            run.finish()
+
+
+TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}

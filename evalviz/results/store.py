@@ -1,0 +1,171 @@
+"""The SQLite file that keeps episodes, what is known of each file, and the runs."""
+
+import os
+import sqlite3
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from evalviz.core.episode import Episode, Outcome, Setup
+from evalviz.core.errors import EvalvizError, one_line
+from evalviz.core.files import check_writable
+
+T = TypeVar("T")
+STORE_FORMAT = 1
+APPLICATION_ID = 0x45565A31
+DEFAULT_STORE = "evalviz.sqlite"
+LOCK_SECONDS = 120
+OUTCOME_COLUMNS = "seed, idx, score, steps, frames, noops, truncated, stalled, wrapped, digest"
+TABLES = {
+    "setups": "key TEXT PRIMARY KEY, body TEXT NOT NULL",
+    "episodes": """setup TEXT, seed INTEGER, idx INTEGER, score REAL, steps INTEGER, frames INTEGER,
+        noops INTEGER, truncated INTEGER, stalled INTEGER, wrapped INTEGER, digest TEXT,
+        record BLOB, PRIMARY KEY (setup, seed, idx)""",
+    "memos": "kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key)",
+    "runs": "id TEXT PRIMARY KEY, body TEXT NOT NULL",
+}
+
+
+class Store:
+    """It keeps SQLite's rollback journal: unlike WAL, that works on network file systems."""
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        self.path = Path(path)
+        self._pending: dict[tuple[str, str], str] = {}
+        memory = str(path) == ":memory:"
+        if not memory and not self.path.is_file():
+            if not create:
+                raise EvalvizError(f"{path}: no such store. Run `evalviz eval` first, or name one.")
+            check_writable(self.path)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._guard():
+            self._db = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)
+            self._db.execute("PRAGMA trusted_schema = OFF")
+        try:
+            self._check_format(create)
+        except EvalvizError:
+            self._db.close()
+            raise
+
+    def _check_format(self, create: bool) -> None:
+        # SQLite takes a file of one byte for an empty database, and would overwrite it.
+        blank = not self.path.is_file() or self.path.stat().st_size != 1
+        if create and blank and not self.query("SELECT 1 FROM sqlite_master"):
+            with self.transaction() as db:
+                for table, columns in TABLES.items():
+                    db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {STORE_FORMAT}")
+        if self.query("PRAGMA application_id")[0][0] != APPLICATION_ID:
+            raise EvalvizError(f"{self.path}: is not an evalviz store. Name another file.")
+        if (version := self.query("PRAGMA user_version")[0][0]) != STORE_FORMAT:
+            raise EvalvizError(f"{self.path}: has store format {version}. Upgrade evalviz to open it.")
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                self.flush()
+        finally:
+            self._db.close()
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
+            code = getattr(error, "sqlite_errorname", "")
+            if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                advice = "cannot be written ({}). Free some disk space and rerun; earlier games are kept."
+            elif code.startswith(("SQLITE_BUSY", "SQLITE_READONLY", "SQLITE_CANTOPEN")):
+                advice = "cannot be written ({}). Check its rights and other users, or pass --store."
+            else:
+                advice = "is damaged or not a store ({}). It was left as it is; pass another --store."
+            raise EvalvizError(f"{self.path}: {advice.format(one_line(error))}") from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._guard():
+            if self._db.in_transaction:
+                yield self._db
+                return
+            self._db.execute("BEGIN IMMEDIATE")
+            with self._db:
+                yield self._db
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        with self._guard():
+            return self._db.execute(sql, values).fetchall()
+
+    def decode(self, text: str, kind: type[T]) -> T:
+        with self._guard():
+            return msgspec.json.decode(text, type=kind)
+
+    def add(self, played: Iterable[tuple[Setup, Episode]]) -> None:
+        with self.transaction() as db:
+            for setup, episode in played:
+                key = setup.key
+                body = msgspec.json.encode(setup).decode()
+                db.execute("INSERT OR IGNORE INTO setups VALUES (?, ?)", (key, body))
+                record = msgspec.msgpack.encode((episode.actions, episode.rewards, episode.deaths))
+                row = (key, *msgspec.structs.astuple(episode.outcome), zlib.compress(record))
+                db.execute(f"INSERT OR REPLACE INTO episodes VALUES ({','.join('?' * len(row))})", row)
+            self.flush()
+
+    def outcomes(self, key: str, seed: int, count: int) -> list[Outcome]:
+        """Those of the first `count` games that are stored, in order."""
+        rows = self.query(
+            f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? AND seed = ? AND idx < ? ORDER BY idx",
+            key, seed, count,
+        )  # fmt: skip
+        return [self.outcome(row) for row in rows]
+
+    def outcome(self, row: tuple[Any, ...]) -> Outcome:
+        with self._guard():
+            return msgspec.convert(dict(zip(Outcome.__struct_fields__, row, strict=True)), Outcome, strict=False)
+
+    def episode(self, key: str, seed: int, index: int) -> Episode:
+        [(*row, record)] = self.query(
+            f"SELECT {OUTCOME_COLUMNS}, record FROM episodes WHERE setup = ? AND seed = ? AND idx = ?",
+            key, seed, index,
+        )  # fmt: skip
+        with self._guard():
+            shape = tuple[bytes, tuple[tuple[int, float], ...], tuple[int, ...]]
+            actions, rewards, deaths = msgspec.msgpack.decode(zlib.decompress(record), type=shape)
+        return Episode(outcome=self.outcome(tuple(row)), actions=actions, rewards=rewards, deaths=deaths)
+
+    def recall(self, kind: str, key: str, shape: type[T]) -> T | None:
+        if (kind, key) in self._pending:
+            return self.decode(self._pending[kind, key], shape)
+        rows = self.query("SELECT body FROM memos WHERE kind = ? AND key = ?", kind, key)
+        return self.decode(rows[0][0], shape) if rows else None
+
+    def remember(self, kind: str, key: str, value: Any) -> None:
+        """Memos can be worked out again, so they wait to be written in bulk."""
+        self._pending[kind, key] = msgspec.json.encode(value).decode()
+        if len(self._pending) >= 500:
+            self.flush()
+
+    def memo(self, kind: str, key: str, shape: type[T], compute: Callable[[], T]) -> T:
+        value = self.recall(kind, key, shape)
+        if value is None:
+            value = compute()
+            self.remember(kind, key, value)
+        return value
+
+    def flush(self) -> None:
+        if self._pending:
+            with self.transaction() as db:
+                rows = [(*key, body) for key, body in self._pending.items()]
+                db.executemany("INSERT OR REPLACE INTO memos VALUES (?, ?, ?)", rows)
+            self._pending.clear()
+
+    def rows(self, table: str) -> Iterator[tuple[Any, ...]]:
+        with self._guard():
+            yield from self._db.execute(f"SELECT * FROM {table}")

@@ -1,0 +1,82 @@
+"""A whole study from a job file."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from evalviz.core.files import check_writable
+from evalviz.core.progress import Progress
+from evalviz.evaluation.context import open_context
+from evalviz.evaluation.options import Options, parse
+from evalviz.evaluation.plan import choose, plan
+from evalviz.evaluation.results import gather, score
+from evalviz.evaluation.run import Run
+from evalviz.evaluation.scoring import gaps
+from evalviz.results.summary import Result
+from evalviz.workflows.evaluate import summarise_runs
+from evalviz.workflows.job import JobFilm, read_job
+from evalviz.workflows.outputs import summary_paths
+from evalviz.workflows.render import PICK, film_paths, plan_films, shoot_films
+
+
+class Work(msgspec.Struct):
+    """One run's games: all it needs, those stored, and those that this command would play."""
+
+    name: str
+    algorithm: str
+    game: str
+    train_seed: str | None
+    checkpoints: int
+    games: int
+    stored: int
+    to_play: int
+
+
+def batch(path: Path, overrides: dict[str, Any], progress: Progress) -> Result:
+    job = read_job(path, overrides)
+    names = [series.name for series, _ in job.work]
+    summary_paths(job.output, names)
+    for film in job.films:
+        film_paths(film.output, names, film.options)
+    if job.report:
+        check_writable(Path(job.report[0]) / "index.html")
+    with open_context(job.options, progress) as context:
+        context.warnings += job.warnings
+        runs = plan(context, job.work)
+        casts = [[_picked(run, film) for run in runs] for film in job.films]
+        plans = [plan_films(film.output, cast, film.options) for film, cast in zip(job.films, casts, strict=True)]
+        series, written = summarise_runs(context, runs, job.output, job.best)
+        films: list[Path] = []
+        if not job.options.shard and runs:
+            for film, cast, planned in zip(job.films, casts, plans, strict=True):
+                made, summaries = shoot_films(context, planned, cast, score(context, cast, record=False), film.options)
+                films, written = films + made, written + summaries
+            if job.report:
+                from evalviz.workflows.report import report_runs
+
+                written += report_runs(context, runs, Path(job.report[0]), job.report[1])
+        return gather(context, series, written, films)
+
+
+def _picked(run: Run, film: JobFilm) -> Run:
+    """A film picks among the checkpoints just scored, and never plays them afresh."""
+    chosen = choose(replace(run.series, checkpoints=run.chosen), parse(Options, film.choice or {"pick": PICK}))
+    return dataclasses.replace(run, chosen=chosen, options=replace(run.options, fresh=False))
+
+
+def dry_run(path: Path, overrides: dict[str, Any], progress: Progress) -> tuple[list[Work], Result]:
+    job = read_job(path, overrides)
+    with open_context(job.options, progress, keep=False) as context:
+        context.warnings += job.warnings
+        work, series = [], []
+        for run in plan(context, job.work, play=False):
+            count, seed = run.options.episodes, run.options.seed
+            stored = sum(len(context.store.outcomes(run.agent(c).setup.key, seed, count)) for c in run.chosen)
+            to_play = sum(gap.games for gap in gaps(context, [(run, c, seed) for c in run.chosen]))
+            games = count * len(run.chosen)
+            work.append(Work(run.name, run.algorithm, run.game.label, run.train_seed, len(run.chosen), games, stored, to_play))
+            series.append(run.result([], []))
+        return work, gather(context, series)

@@ -1,0 +1,72 @@
+"""What files are, and what would be assumed in playing them."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalviz.core.episode import RANDOM
+from evalviz.core.errors import EvalvizError, UsageError
+from evalviz.core.files import check_writable, write_text
+from evalviz.core.progress import Progress
+from evalviz.core.recipe import recipe_toml
+from evalviz.core.series import Checkpoint
+from evalviz.core.text import listing
+from evalviz.evaluation.context import Context, open_context
+from evalviz.evaluation.options import Options, parse
+from evalviz.evaluation.plan import NoGame, find_series, plan
+from evalviz.evaluation.probe import is_collapsed
+from evalviz.evaluation.results import gather
+from evalviz.evaluation.run import Run
+from evalviz.results.summary import Result, SeriesResult, summarise
+
+
+def inspect(sources: list[str], save: Path | None, options: dict[str, Any], progress: Progress) -> Result:
+    trial = bool(options.pop("trial", False))
+    settings = parse(Options, options | {"trial": trial or None})
+    found = find_series(sources, settings)
+    if save and len(found) > 1:
+        raise UsageError(f"{save}: holds one recipe, but there are {len(found)} series. Point at one.")
+    if save:
+        check_writable(save)
+    series, runs = [], []
+    with open_context(settings, progress, keep=trial) as context:
+        for one in found:
+            try:
+                planned, unnamed = plan(context, [(one, settings)], play=trial), None
+            except NoGame as error:
+                if trial or not error.games:
+                    raise
+                # Any game that fits the head gives the same network and recipe.
+                planned, unnamed = plan(context, [(one, replace(settings, game=error.games[0]))], play=False), error
+            for run in planned:
+                result = _describe(context, run)
+                series.append(replace(result, game=None, warnings=(str(unnamed), *result.warnings)) if unnamed else result)
+            runs += planned
+        if save and runs:
+            note = f"# For {runs[-1].name!r}: {runs[-1].status}. Each field's origin follows it.\n"
+            write_text(save, note + recipe_toml(runs[-1].recipe, runs[-1].origins))
+        return gather(context, series, [save] if save and runs else [])
+
+
+def _describe(context: Context, run: Run) -> SeriesResult:
+    def collapsed(checkpoint: Checkpoint) -> bool:
+        agent = run.agent(checkpoint)
+        try:
+            return checkpoint.sha256 != RANDOM and context.store.memo(
+                "collapsed", agent.setup.key, bool, functools.partial(is_collapsed, agent)
+            )
+        except EvalvizError as error:
+            context.fail(checkpoint.path, error)
+            return False
+
+    first: dict[str, str] = {}
+    checkpoints = []
+    for checkpoint in run.chosen:
+        flags = ["collapsed"] * collapsed(checkpoint)
+        flags += ["duplicate"] * (first.setdefault(checkpoint.sha256, checkpoint.path) != checkpoint.path)
+        checkpoints.append(replace(summarise(checkpoint, [], run.game), flags=tuple(flags)))
+    dead = [checkpoint.label for checkpoint in checkpoints if "collapsed" in checkpoint.flags]
+    doubt = f"collapsed network at {listing(dead)}: its Q values ignore the screen, so it always plays one action."
+    return run.result(checkpoints, [doubt] if dead else [])

@@ -1,0 +1,105 @@
+"""A film, with its reward summary beside it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from evalviz.core.errors import UsageError
+from evalviz.core.files import check_writable
+from evalviz.core.progress import Progress
+from evalviz.core.text import file_stem
+from evalviz.evaluation.context import Context, open_context
+from evalviz.evaluation.options import Options, parse, split
+from evalviz.evaluation.plan import find_series, plan
+from evalviz.evaluation.results import gather, score
+from evalviz.evaluation.run import Run
+from evalviz.film.options import FilmOptions
+from evalviz.film.studio import check_film, check_format, make_film, together
+from evalviz.results.summary import Result, SeriesResult
+from evalviz.workflows.outputs import Location, Sources, announce, as_list, beside, is_folder, write_summary
+
+PICK = 5
+FILM_FOLDER = "gifs/"
+Films = list[tuple[Path, list[int]]]
+
+
+def render(
+    sources: Sources,
+    output: Location | None = None,
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Result:
+    """Score a few checkpoints of each series, and film one game of each.
+
+    `output` is a film, whose extension picks the format, or a folder (by default `gifs/`).
+    `options` are those of `evalviz render`, with underscores: `layout="grid", overlay=["q"]`.
+    """
+    return film_sources(as_list(sources), output, options, progress)
+
+
+def film_sources(
+    sources: list[str], output: Location | None, options: dict[str, Any], progress: Progress | None, wording: str | None = None
+) -> Result:
+    film = split(FilmOptions, options)
+    if options.get("at") is None and options.get("pick") is None:
+        options["pick"] = PICK
+    settings, output = parse(Options, options), output or FILM_FOLDER
+    if settings.shard:
+        raise UsageError("A film needs every score. Shard `eval`, merge, and then render.")
+    found = find_series(sources, settings)
+    film_paths(output, [series.name for series in found], film)
+    with open_context(settings, progress) as context:
+        runs = plan(context, [(series, settings) for series in found])
+        films = plan_films(output, runs, film)
+        series = score(context, runs)
+        made, written = shoot_films(context, films, runs, series, film, wording)
+        return announce(gather(context, series, written, made), progress)
+
+
+def film_paths(output: Location, names: Sequence[str], film: FilmOptions) -> Films:
+    """Each film's path, checked for writing, and the series that go in it."""
+    everyone, extension = list(range(len(names))), f".{film.format}"
+    if not is_folder(output):
+        films = [(Path(output), everyone)]
+        check_format(Path(output))
+        if len(names) > 1 and not together(Path(output), film):
+            raise UsageError(
+                f"{output}: is one film, but there are {len(names)} series ({', '.join(names[:3])}). "
+                "Name a folder, or pass --layout grid."
+            )
+    elif len(names) > 1 and together(Path("film" + extension), film):
+        films = [(Path(output) / f"comparison{extension}", everyone)]
+    else:
+        films = [(Path(output) / (file_stem(name) + extension), [i]) for i, name in enumerate(names)]
+    for path, _ in films:
+        for file in (path, *beside(path.with_suffix(""))):
+            check_writable(file)
+    return films
+
+
+def plan_films(output: Location, runs: Sequence[Run], film: FilmOptions) -> Films:
+    films = film_paths(output, [run.name for run in runs], film)
+    for path, members in films:
+        check_film(path, [runs[i] for i in members], film)
+    return films
+
+
+def shoot_films(
+    context: Context,
+    films: Films,
+    runs: Sequence[Run],
+    series: list[SeriesResult],
+    film: FilmOptions,
+    wording: str | None = None,
+) -> tuple[list[Path], list[Path]]:
+    """Returns the films and summaries written, and marks the games filmed in `series`."""
+    made, written = [], []
+    for path, members in films:
+        filmed = make_film(context, path, [(runs[i], series[i]) for i in members], film, wording)
+        if filmed:
+            for i, result in zip(members, filmed, strict=True):
+                series[i] = result
+            made.append(path)
+            written += write_summary(context, filmed, beside(path.with_suffix("")))
+    return made, written

@@ -1,0 +1,61 @@
+"""`demo`, and `play`: the drop-in for the play.py script of RL-Adventure's descendants."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import evalviz
+from evalviz.core.errors import EvalvizError
+from evalviz.core.progress import Progress
+from evalviz.core.settings import short_count
+from evalviz.games.catalogue import resolve
+from evalviz.results.summary import Result
+from evalviz.series.discover import discover
+from evalviz.workflows.outputs import Location, is_folder
+from evalviz.workflows.render import FILM_FOLDER, PICK, film_sources
+
+FOLDERS = ("modelstats", "checkpoints")
+SPELLINGS = {"prioritize": ("prioritize", "prioritized"), "prioritized": ("prioritized", "prioritize")}
+SCRIPT_STEPS = {
+    "pong": (50_000, 100_000, 200_000, 500_000, 1_000_000),
+    "breakout": (50_000, 250_000, 500_000, 1_500_000, 3_000_000),
+}
+WORDING = "trained frames: {step}"
+
+
+def bundled_pong() -> Path:
+    """In a wheel the series is inside the package; in a checkout it is beside it."""
+    package = Path(evalviz.__file__).parent
+    inside = package / "checkpoints" / "dqn_pong"
+    return inside if inside.is_dir() else package.parent / "checkpoints" / "dqn_pong"
+
+
+def play_script(variant: str, game: str, output: Location | None, options: dict[str, Any], progress: Progress) -> Result:
+    name = resolve(game).game.name
+    places = [
+        os.path.join(folder, f"{spelling}_{suffix}")
+        for folder in FOLDERS
+        for spelling in SPELLINGS.get(variant, (variant,))
+        for suffix in dict.fromkeys([name, name.replace("_", ""), game.replace("/", "_")])
+    ]
+    source = next((place for place in places if os.path.isdir(place)), None)
+    if source is None:
+        raise EvalvizError(
+            f"{places[0]}: no such folder, here or under checkpoints/. Run this in the project's "
+            "folder, or point `evalviz render` at the checkpoints."
+        )
+    # The script reads only its own numbered files, whatever else the folder holds.
+    numbered = sorted(map(str, Path(source).glob("*_frame_*.pt"))) or [source]
+    if options.get("at") is None and options.get("pick") is None:
+        have = {checkpoint.step for series in discover(numbered) for checkpoint in series.checkpoints}
+        missing = [step for step in SCRIPT_STEPS.get(name, ()) if step not in have]
+        if name in SCRIPT_STEPS and not missing:
+            options["at"] = SCRIPT_STEPS[name]
+        else:
+            reason = f"has no checkpoint at {', '.join(map(short_count, missing))}" if missing else "is not one of play.py's games"
+            progress.note(f"{source} {reason}, so up to {PICK} are spread over what is there.")
+    options["game"] = game
+    options["protocol"] = options.get("protocol") or "greedy"
+    if output is None or is_folder(output):
+        output = Path(output or FILM_FOLDER) / f"{variant}_{name}.{options.get('format') or 'gif'}"
+    return film_sources(numbered, output, options, progress, WORDING)

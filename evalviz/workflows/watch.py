@@ -1,0 +1,76 @@
+"""Follows a training folder, and keeps its summary current."""
+
+import contextlib
+import os
+import time
+from collections.abc import Generator
+from typing import Any
+
+from evalviz.core.errors import EvalvizError, UsageError
+from evalviz.core.progress import Progress
+from evalviz.evaluation.context import open_context
+from evalviz.evaluation.options import split
+from evalviz.evaluation.plan import find_series, plan
+from evalviz.evaluation.results import gather
+from evalviz.games.catalogue import resolve
+from evalviz.results.summary import Result
+from evalviz.series.discover import checkpoint_files
+from evalviz.workflows.evaluate import scoring_options, summarise_runs
+from evalviz.workflows.logs import LogOptions, Logs
+from evalviz.workflows.outputs import Location, summary_paths
+
+POLL_SECONDS = 1.0
+Listing = dict[str, tuple[int, int, int]]
+
+
+def watch(
+    sources: list[str], output: Location, best: bool, idle: float | None, options: dict[str, Any], progress: Progress
+) -> Generator[Result, None, None]:
+    """Yield the whole result again after each change, until nothing has changed for `idle` seconds.
+
+    Every pass plans afresh. The store makes that cheap, and if a later checkpoint confirms
+    another recipe, the earlier ones are simply found to be missing under it.
+    """
+    logging, settings = split(LogOptions, options), scoring_options(options, best)
+    if settings.at is not None or settings.shard or settings.fresh:
+        raise UsageError("--watch scores whatever appears. Drop --at, --shard and --fresh.")
+    if settings.game:
+        resolve(settings.game)
+    summary_paths(output, ["run"])
+    progress.note(f"Watching {', '.join(sources)}. Ctrl-C stops.")
+    with contextlib.closing(Logs(logging, output)) as logs, open_context(settings, progress) as context:
+        before: Listing = {}
+        scored: Listing = {}
+        changed = time.monotonic()
+        while idle is None or time.monotonic() - changed < idle or before != scored:
+            now = _listing(sources)
+            # A file that has stopped growing may still be unfinished. It then fails to open,
+            # is reported, and is tried again when it next changes.
+            still = {path: stamp for path, stamp in now.items() if before.get(path) == stamp}
+            if now != before:
+                changed = time.monotonic()
+            before = now
+            if still.items() - scored.items():
+                for gathered in (context.errors, context.warnings, context.strays):
+                    gathered.clear()
+                found = find_series([path for path in still if os.path.exists(path)], settings)
+                runs = plan(context, [(series, settings) for series in found])
+                series, written = summarise_runs(context, runs, output, best)
+                logs.send(context, runs, series)
+                context.store.flush()
+                yield gather(context, series, written)
+                changed = time.monotonic()
+            scored = still
+            time.sleep(POLL_SECONDS)
+
+
+def _listing(sources: list[str]) -> Listing:
+    """Training may not have made its folder yet, and may delete old files at any moment."""
+    found: Listing = {}
+    for source in sources:
+        with contextlib.suppress(EvalvizError, OSError):
+            for path in checkpoint_files(source):
+                with contextlib.suppress(OSError):
+                    status = os.stat(path)
+                    found[path] = status.st_size, status.st_mtime_ns, status.st_ino
+    return found
