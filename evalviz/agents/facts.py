@@ -106,7 +106,9 @@ def run_notes(notes: dict[str, Any], fields: Fields) -> dict[str, Any]:
             if saved["format"] != SAVED_FORMAT:
                 raise BadFile("was saved by a newer evalviz. Upgrade evalviz.")
             fields = fields | check_fields(saved["recipe"], "its recipe")
-            said = {key: saved.get(key) for key in ("game", "step", "unit", "algorithm", "train_seed")}
+            said = {
+                key: saved.get(key) for key in ("game", "step", "unit", "algorithm", "train_seed")
+            }
             return {"fields": fields, "self_described": bool(saved["described"]), **said}
         fields = check_fields(fields, "its own settings")
     except UsageError as error:
@@ -158,14 +160,18 @@ def _module_fields(weights: Weights, net: Structure) -> Fields:
     if not weights.modules:
         return {}
     fields: Fields = {}
-    convs = [weights.modules[conv.name].fields for conv in net.convs if conv.name in weights.modules]
+    convs = [
+        weights.modules[conv.name].fields for conv in net.convs if conv.name in weights.modules
+    ]
     if convs and len(convs) == len(net.convs):
         if any(conv["dilation"] != (1, 1) or len(set(conv["stride"])) > 1 for conv in convs):
             raise BadFile(f"has dilated or unevenly strided convolutions. {OWN_MODEL}")
         named = {"valid": lambda kernel: 0, "same": lambda kernel: kernel // 2}
         fields["strides"] = [conv["stride"][0] for conv in convs]
         fields["padding"] = [
-            named[pad](conv["kernel_size"][0]) if isinstance(pad := conv["padding"], str) else pad[0]
+            named[pad](conv["kernel_size"][0])
+            if isinstance(pad := conv["padding"], str)
+            else pad[0]
             for conv in convs
         ]
     kinds = []
@@ -175,7 +181,9 @@ def _module_fields(weights: Weights, net: Structure) -> Fields:
         if module.name.lower() in ACTIVATIONS and module.fields.get("negative_slope", 0.01) == 0.01:
             kinds.append(ACTIVATIONS[module.name.lower()])
         elif not (net.impala and module.name == "MaxPool2d"):
-            raise BadFile(f"has a {module.name} layer ({name}) that evalviz cannot rebuild. {OWN_MODEL}")
+            raise BadFile(
+                f"has a {module.name} layer ({name}) that evalviz cannot rebuild. {OWN_MODEL}"
+            )
     if len(set(kinds)) == 1 and len(kinds) >= len(net.convs) + len(net.dense) - 1:
         fields["activation"] = kinds[0]
     elif kinds:  # other activations may be calls in `forward`, which a pickle does not keep
@@ -205,7 +213,11 @@ def _trainer_fields(notes: dict[str, Any], pixels: bool) -> Fields:
     if "d3rlpy" in notes:
         config = notes["d3rlpy"]["config"]["params"]
         encoder = config["encoder_factory"]["params"]
-        if encoder.get("use_dense") or encoder.get("exclude_last_activation") or encoder.get("last_activation"):
+        if (
+            encoder.get("use_dense")
+            or encoder.get("exclude_last_activation")
+            or encoder.get("last_activation")
+        ):
             raise BadFile(f"has a d3rlpy encoder that evalviz cannot rebuild. {OWN_MODEL}")
         fields["activation"] = _activation(encoder.get("activation", "relu"))
         fields["scale"] = 255.0 if config["observation_scaler"]["type"] == "pixel" else 1.0

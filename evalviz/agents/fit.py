@@ -1,6 +1,7 @@
 """Fits a network to a game: the recipe that its file, its dialect and the user add up to."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -45,7 +46,10 @@ class Evidence:
         origins: dict[str, Origin] = dict.fromkeys(Recipe.__struct_fields__, "default")
         sources: tuple[tuple[Origin, Fields], ...] = (
             ("default", plain | hints),
-            ("dialect", self.dialect.fields if facts.pixels else _network_only(self.dialect.fields)),
+            (
+                "dialect",
+                self.dialect.fields if facts.pixels else _network_only(self.dialect.fields),
+            ),
             ("trial", trial or {}),
             ("file", {"observation": observation} | check_fields(facts.fields, "the file")),
             ("user", self.user),
@@ -68,7 +72,9 @@ class Evidence:
 
 
 def _network_only(fields: Fields) -> Fields:
-    return {name: fields[name] for name in ("head", "layout", "norm_order", "scale") if name in fields}
+    return {
+        name: fields[name] for name in ("head", "layout", "norm_order", "scale") if name in fields
+    }
 
 
 def _stack(facts: Facts, game: Game, fields: Fields, observed: bool) -> Fields:
@@ -85,7 +91,8 @@ def _stack(facts: Facts, game: Game, fields: Fields, observed: bool) -> Fields:
     if stack * width != facts.inputs or stack > 64:
         raise BadFile(
             f"takes {facts.inputs} inputs, but {game.name} gives {width} {what}"
-            f"{f', stacked {stack} deep' if stack > 1 else ''}. Check --game and the recipe's stack."
+            f"{f', stacked {stack} deep' if stack > 1 else ''}. "
+            "Check --game and the recipe's stack."
         )
     return {"stack": stack}
 
@@ -96,13 +103,19 @@ def _fits(facts: Facts, actions: int, head: str | None) -> bool:
         return not spare and atoms == facts.values
     if head in ("scalar", "implicit"):
         return atoms == 1
-    return atoms > 1 if head else atoms == 1 or (atoms >= MIN_ATOMS and facts.outputs > len(ACTION_NAMES))
+    return (
+        atoms > 1
+        if head
+        else atoms == 1 or (atoms >= MIN_ATOMS and facts.outputs > len(ACTION_NAMES))
+    )
 
 
 def _actions(facts: Facts, game: Game, fields: Fields) -> Fields:
-    options = [fields["actions"]] if "actions" in fields else ["minimal", "full"]
+    options: list[Any] = [fields["actions"]] if "actions" in fields else ["minimal", "full"]
     counts = [len(catalogue.action_set(game, Recipe(actions=option))) for option in options]
-    fitting = [(o, n) for o, n in zip(options, counts, strict=True) if _fits(facts, n, fields.get("head"))]
+    fitting = [
+        (o, n) for o, n in zip(options, counts, strict=True) if _fits(facts, n, fields.get("head"))
+    ]
     if not fitting:
         outputs = facts.outputs // max(facts.values, 1)
         full = f" ({counts[-1]} in the full set)" if counts[-1] != counts[0] else ""
@@ -140,11 +153,14 @@ def likely_geometries(facts: Facts, fields: Fields) -> list[Geometry]:
 def _geometry(facts: Facts, fields: Fields) -> Fields:
     found = likely_geometries(facts, fields)
     if not found:
-        given = {name: list(fields[name]) for name in ("size", "strides", "padding") if name in fields}
+        given = {
+            name: list(fields[name]) for name in ("size", "strides", "padding") if name in fields
+        }
         under = f" under {msgspec.json.encode(given).decode()}" if given else ""
         raise BadFile(
             f"has {len(facts.kernels)} convolutions that cannot leave the {facts.cells} positions "
-            f"its dense layer takes{under}. Give size, strides and padding with --set, or use --model."
+            f"its dense layer takes{under}. Give size, strides and padding with --set, "
+            "or use --model."
         )
     size, strides, padding = found[0]
     upright = fields.get("axes", "upright") == "upright"
@@ -152,12 +168,19 @@ def _geometry(facts: Facts, fields: Fields) -> Fields:
 
 
 def games_that_fit(facts: Facts) -> list[str]:
-    vector = {"CartPole-v1": (4, 2), "MountainCar-v0": (2, 3), "Acrobot-v1": (6, 3), "LunarLander-v3": (8, 4)}
+    vector = {
+        "CartPole-v1": (4, 2),
+        "MountainCar-v0": (2, 3),
+        "Acrobot-v1": (6, 3),
+        "LunarLander-v3": (8, 4),
+    }
     head = facts.fields.get("head")
     if facts.pixels or (facts.inputs and facts.inputs % RAM_BYTES == 0):
         counts = {name: len(actions) for name, actions in catalogue.minimal_actions().items()}
         if facts.outputs // max(facts.values, 1) == len(ACTION_NAMES):
             return list(counts)
     else:
-        counts = {name: actions for name, (width, actions) in vector.items() if width == facts.inputs}
+        counts = {
+            name: actions for name, (width, actions) in vector.items() if width == facts.inputs
+        }
     return [name for name, count in counts.items() if _fits(facts, count, head)]

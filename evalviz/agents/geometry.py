@@ -36,7 +36,9 @@ def geometries(
     if pooled_stages or count > MAX_SEARCHED:
         options = [(1,)] * count
     ranks = product(*(range(len(option)) for option in options))
-    stridings = [(2 * sum(map(bool, r)), tuple(o[i] for o, i in zip(options, r, strict=True))) for r in ranks]
+    stridings = [
+        (2 * sum(map(bool, r)), tuple(o[i] for o, i in zip(options, r, strict=True))) for r in ranks
+    ]
     paddings = [
         (0, (0,) * count),
         (2, tuple(kernel[0] // 2 for kernel in kernels)),

@@ -42,7 +42,9 @@ class Graph:
             if not isinstance(value, str):
                 array = np.asarray(value)
                 name = f"c{len(self.constants)}"
-                self.constants[name] = array if array.dtype == np.int64 else array.astype(np.float32, copy=False)
+                self.constants[name] = (
+                    array if array.dtype == np.int64 else array.astype(np.float32, copy=False)
+                )
                 value = name
             names.append(value)
         self.nodes.append(Node(op, tuple(names), f"n{len(self.nodes)}", attributes))
@@ -52,7 +54,9 @@ class Graph:
         return self.add("Reshape", x, np.array(shape, np.int64))
 
 
-def build_graph(members: list[Structure], recipe: Recipe, actions: int, notes: dict[str, Any]) -> Graph:
+def build_graph(
+    members: list[Structure], recipe: Recipe, actions: int, notes: dict[str, Any]
+) -> Graph:
     graph = Graph()
     x = graph.add("Cast", "state", to=1)
     shift, divisor = _input_scaling(recipe, notes)
@@ -150,7 +154,11 @@ class _Builder:
         recipe = self.recipe
         # Stable-Baselines3's extractor ends in a dense layer that ignores the policy's activation.
         in_trunk = layer.weight.ndim == 4 or "features_extractor" in layer.name
-        kind = recipe.activation if in_trunk or recipe.dense_activation == "same" else recipe.dense_activation
+        kind = (
+            recipe.activation
+            if in_trunk or recipe.dense_activation == "same"
+            else recipe.dense_activation
+        )
         if recipe.norm_order == "after":
             return self._norm(self._activation(x, kind), layer)
         return self._activation(self._norm(x, layer), kind)
@@ -162,7 +170,9 @@ class _Builder:
             gate = self.add("Add", self.add("Erf", self.add("Div", x, math.sqrt(2))), 1.0)
             y = self.add("Mul", self.add("Mul", x, 0.5), gate)
         else:
-            y = self.add({"relu": "Relu", "leaky_relu": "LeakyRelu", "tanh": "Tanh", "elu": "Elu"}[kind], x)
+            y = self.add(
+                {"relu": "Relu", "leaky_relu": "LeakyRelu", "tanh": "Tanh", "elu": "Elu"}[kind], x
+            )
         self.graph.hidden.append(y)
         return y
 
@@ -189,7 +199,9 @@ class _Builder:
             return outputs[0]
         atoms = IQN_FRACTIONS if net.embedding else net.action[-1].outputs // self.actions
         if net.embedding or recipe.layout == "atoms_first":
-            x = self.add("Transpose", graph.reshape(outputs[0], -1, atoms, self.actions), perm=[0, 2, 1])
+            x = self.add(
+                "Transpose", graph.reshape(outputs[0], -1, atoms, self.actions), perm=[0, 2, 1]
+            )
         else:
             x = graph.reshape(outputs[0], -1, self.actions, atoms)
         if net.value:

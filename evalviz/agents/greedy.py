@@ -34,10 +34,14 @@ class Greedy:
                 raise BadFile("gives non-finite Q values. Check the recipe's scale.")
             margin = max(SAFETY * self._error, RELATIVE_FLOOR * max(ranked[-1], -ranked[0]))
             if len(row) > 1 and (ranked[-1] - ranked[-2] <= margin or (audit and i == 0)):
-                exact = self.network.exact(states[i : i + 1], None if noise is None else noise[i : i + 1])[0]
+                exact = self.network.exact(
+                    states[i : i + 1], None if noise is None else noise[i : i + 1]
+                )[0]
                 self._error = max(self._error, float(np.abs(exact - row).max()))
                 # Even float64 differs in its last bits between machines: take the first of equals.
-                choices.append(int(np.argmax(exact >= exact.max() - EXACT_TIE * np.abs(exact).max())))
+                choices.append(
+                    int(np.argmax(exact >= exact.max() - EXACT_TIE * np.abs(exact).max()))
+                )
             else:
                 choices.append(row.index(ranked[-1]))
         return choices

@@ -27,7 +27,9 @@ _SHARED: Operations = {
 
 
 class Interpreter:
-    def __init__(self, graph: Graph, operations: Operations, convert: Callable[[np.ndarray], Any]) -> None:
+    def __init__(
+        self, graph: Graph, operations: Operations, convert: Callable[[np.ndarray], Any]
+    ) -> None:
         self.graph, self.convert, self._operations = graph, convert, _SHARED | operations
         self._constants = {
             name: array if array.dtype == np.int64 else convert(array)
@@ -87,14 +89,18 @@ def softmax(x: np.ndarray, axis: int) -> np.ndarray:
     return shares
 
 
-def _windows(x: np.ndarray, kernel: Any, strides: list[int], pads: list[int], fill: float) -> np.ndarray:
+def _windows(
+    x: np.ndarray, kernel: Any, strides: list[int], pads: list[int], fill: float
+) -> np.ndarray:
     if pads[0]:
         x = np.pad(x, [(0, 0), (0, 0), pads[:2], pads[:2]], constant_values=fill)
     windows: np.ndarray = sliding_window_view(x, kernel, axis=(2, 3))
     return windows[:, :, :: strides[0], :: strides[1]]
 
 
-def _conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, strides: list[int], pads: list[int]) -> Any:
+def _conv(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, strides: list[int], pads: list[int]
+) -> Any:
     windows = _windows(x, weight.shape[2:], strides, pads, 0.0)
     return (np.tensordot(windows, weight, ([1, 4, 5], [1, 2, 3])) + bias).transpose(0, 3, 1, 2)
 

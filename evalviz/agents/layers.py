@@ -87,7 +87,9 @@ def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
     home = members[0][0].name.partition(".")[0] + "."
     whole = len({layer.name.partition(".")[0] for layer in members[0]}) > 1
     if unused := [name for name in unused if whole or name.startswith(home)]:
-        warnings.append(f"tensors that play no part here: {listing(unused)}. If they should: {OWN_MODEL}")
+        warnings.append(
+            f"tensors that play no part here: {listing(unused)}. If they should: {OWN_MODEL}"
+        )
     return Layers(members, support, fractions, warnings)
 
 
@@ -111,7 +113,12 @@ def _complete(layers: list[Layer]) -> list[Layer]:
             if "bias" in parts and layer.weight.ndim == 2 and parts["bias"].size != layer.outputs:
                 raise BadFile(f"has a layer {layer.name} whose bias does not fit it. {OWN_MODEL}")
             kept.append(layer)
-        elif kept and list(parts) == ["bias"] and parts["bias"].size == 1 and "bias" not in kept[-1].parts:
+        elif (
+            kept
+            and list(parts) == ["bias"]
+            and parts["bias"].size == 1
+            and "bias" not in kept[-1].parts
+        ):
             kept[-1].parts["bias"] = np.full(kept[-1].outputs, parts["bias"].item(), np.float32)
         else:
             raise BadFile(f"lacks the tensor {layer.name}.weight. Save the whole state dict.")
@@ -134,7 +141,9 @@ def _copies(layers: list[Layer]) -> tuple[list[list[Layer]], list[str]]:
             continue
         if all(prefix.rpartition(".")[2].isdigit() for prefix in groups):
             return list(groups.values()), []
-        online = [prefix for prefix in groups if ONLINE_WORDS & set(words(prefix.rpartition(".")[2]))]
+        online = [
+            prefix for prefix in groups if ONLINE_WORDS & set(words(prefix.rpartition(".")[2]))
+        ]
         if len(online) == 1:
             return [groups[online[0]]], []
         first = next(iter(groups))

@@ -127,7 +127,9 @@ class OnnxNetwork(Opaque):
         if len(inputs) != 1 or not outputs or len(inputs[0].shape) not in (2, 4):
             raise BadFile("must take one batch of states and return Q values. Export it so.")
         self._input, self._output = inputs[0], outputs[0].name
-        self._dtype = {"tensor(uint8)": np.uint8, "tensor(double)": np.float64}.get(self._input.type, np.float32)
+        self._dtype = {"tensor(uint8)": np.uint8, "tensor(double)": np.float64}.get(
+            self._input.type, np.float32
+        )
         shape = [side if isinstance(side, int) else 0 for side in self._input.shape[1:]]
         self._channels_last = len(shape) == 3 and 0 < shape[2] < min(shape[0] or 84, 17)
         self.shape = [shape[2], *shape[:2]] if self._channels_last else shape
@@ -138,7 +140,9 @@ class OnnxNetwork(Opaque):
         x = np.ascontiguousarray(x.transpose(0, 2, 3, 1)) if self._channels_last else x
         batches = np.split(x, len(x)) if self._input.shape[0] == 1 else [x]
         try:
-            return np.concatenate([self._session.run([self._output], {self._input.name: b})[0] for b in batches])
+            return np.concatenate(
+                [self._session.run([self._output], {self._input.name: b})[0] for b in batches]
+            )
         except Exception as error:
             raise BadFile(f"does not take its recipe's states: {one_line(error)}") from error
 
@@ -156,16 +160,22 @@ class ModuleNetwork(Opaque):
         if not isinstance(self.module, torch.nn.Module):
             raise BadFile(f"needs a torch module, which {factory.name}() did not return.")
         tensors = self.weights.tensors
-        wanted = {n: t for n, t in self.module.state_dict().items() if not n.endswith("batches_tracked")}
+        wanted = {
+            n: t for n, t in self.module.state_dict().items() if not n.endswith("batches_tracked")
+        }
         first = next(iter(wanted), "")
         prefixes = [name.removesuffix(first) for name in tensors if name.endswith(first)] or [""]
         prefix = max(prefixes, key=lambda p: sum(p + name in tensors for name in wanted))
         for name, own in wanted.items():
             saved = tensors.get(prefix + name)
             if saved is None or saved.shape != own.shape:
-                raise BadFile(f"lacks a tensor {name} of shape {list(own.shape)}, which {factory.name}() has.")
+                raise BadFile(
+                    f"lacks a tensor {name} of shape {list(own.shape)}, which {factory.name}() has."
+                )
             if not np.isfinite(saved).all():
-                raise BadFile(f"has non-finite weights in {name}: training diverged. Use an earlier file.")
+                raise BadFile(
+                    f"has non-finite weights in {name}: training diverged. Use an earlier file."
+                )
             own.copy_(torch.tensor(saved))
         self.module.eval()
 
@@ -210,7 +220,13 @@ def examine(data: bytes, recipe: Recipe, code: UserCode) -> Facts:
         if first is None:
             raise BadFile(f"has no layer in {code.model.name}() that takes a state.")
         shape = [first.shape[1], *(recipe.state_shape[1:] if first.ndim == 4 else ())]
-        return _opaque_facts(module, f"{module.weights.kind}, in {code.model.name}()", shape, module.weights.notes, {})
+        return _opaque_facts(
+            module,
+            f"{module.weights.kind}, in {code.model.name}()",
+            shape,
+            module.weights.notes,
+            {},
+        )
     if sniff(data[:64]) != "onnx":
         return read_facts(data, recipe)
     onnx = OnnxNetwork(data, recipe, 1)
@@ -221,7 +237,9 @@ def examine(data: bytes, recipe: Recipe, code: UserCode) -> Facts:
     return _opaque_facts(onnx, "onnx", shape, {}, fields)
 
 
-def _opaque_facts(network: Opaque, container: str, shape: list[int], notes: dict[str, Any], fields: dict[str, Any]) -> Facts:
+def _opaque_facts(
+    network: Opaque, container: str, shape: list[int], notes: dict[str, Any], fields: dict[str, Any]
+) -> Facts:
     outputs = network.outputs(np.zeros((1, *shape), np.uint8))
     if not np.isfinite(outputs).all():
         raise BadFile("gives non-finite Q values: training diverged. Use an earlier file.")

@@ -30,7 +30,11 @@ def serialise(graph: Graph, state: np.ndarray) -> bytes:
     """A model for batches like `state`, of any length."""
     parts = [_field(2, "q")]
     for node in graph.nodes:
-        links = [*(_field(1, name) for name in node.inputs), _field(2, node.output), _field(4, node.op)]
+        links = [
+            *(_field(1, name) for name in node.inputs),
+            _field(2, node.output),
+            _field(4, node.op),
+        ]
         settings = [_field(5, _attribute(*item)) for item in node.attributes.items()]
         parts.append(_field(1, b"".join(links + settings)))
     for name, array in graph.constants.items():

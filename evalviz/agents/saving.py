@@ -67,7 +67,12 @@ def _layer_settings(model: Any) -> dict[str, Any]:
     if convs and not any(isinstance(conv.padding, str) for conv in convs):
         fields["strides"] = [conv.stride[0] for conv in convs]
         fields["padding"] = [conv.padding[0] for conv in convs]
-    kinds = [ACTIVATIONS[name] for m in modules if (name := type(m).__name__.lower()) in ACTIVATIONS]
+    kinds = [
+        ACTIVATIONS[name] for m in modules if (name := type(m).__name__.lower()) in ACTIVATIONS
+    ]
     if kinds:
-        fields |= {"activation": kinds[0], "dense_activation": kinds[-1] if kinds[-1] != kinds[0] else "same"}
+        fields |= {
+            "activation": kinds[0],
+            "dense_activation": kinds[-1] if kinds[-1] != kinds[0] else "same",
+        }
     return fields

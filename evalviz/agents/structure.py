@@ -116,7 +116,9 @@ def _embedding(dense: list[Layer], convs: list[Layer]) -> Layer | None:
 def _embedded(structure: Structure, embedding: Layer) -> Layer:
     dense = structure.dense
     fitting = [
-        i for i, layer in enumerate(dense) if layer.inputs == embedding.outputs and (i or structure.convs)
+        i
+        for i, layer in enumerate(dense)
+        if layer.inputs == embedding.outputs and (i or structure.convs)
     ]
     if not fitting:
         raise BadFile(f"has an embedding {embedding.name} that fits no layer. {OWN_MODEL}")
@@ -132,7 +134,9 @@ def _named(dense: list[Layer], recipe: Recipe) -> Streams:
             raise BadFile(f"has no dense layer {missing[0]}. It has {listing(list(by_name), 12)}.")
         paths.append([by_name[name] for name in names])
     action, value = paths
-    shared = [first for first, second in zip(action[:-1], value[:-1], strict=False) if first is second]
+    shared = [
+        first for first, second in zip(action[:-1], value[:-1], strict=False) if first is second
+    ]
     streams = shared, action[len(shared) :], value[len(shared) :]
     if not _valid(streams) or not all(map(_follows, streams)):
         raise BadFile("has layers that do not connect as `layers` and `value_layers` say.")
@@ -180,7 +184,10 @@ def _likeness(first: Layer, second: Layer) -> int:
 def _plausibility(streams: Streams) -> tuple[bool, float, int]:
     _, action, value = streams
     score = 0.0
-    for stream, own, other in ((action, ADVANTAGE_WORDS, VALUE_WORDS), (value, VALUE_WORDS, ADVANTAGE_WORDS)):
+    for stream, own, other in (
+        (action, ADVANTAGE_WORDS, VALUE_WORDS),
+        (value, VALUE_WORDS, ADVANTAGE_WORDS),
+    ):
         score += sum(_likeness(*pair) for pair in pairwise(stream))
         for layer in stream:
             score += 2 * (bool(own & set(words(layer.name))) - bool(other & set(words(layer.name))))

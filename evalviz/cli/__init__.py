@@ -22,13 +22,23 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            message, status = "Interrupted. Finished games are kept, so the same command goes on from there.", INTERRUPTED
+            message, status = (
+                "Interrupted. Finished games are kept, so the same command goes on from there.",
+                INTERRUPTED,
+            )
         except EvalvizError as error:
-            message, status = f"Error: {error}", WRONG_USAGE if isinstance(error, UsageError) else FAILED
+            message, status = (
+                f"Error: {error}",
+                WRONG_USAGE if isinstance(error, UsageError) else FAILED,
+            )
         except BrokenPipeError:
             raise
         except OSError as error:
-            message, status = f"Error: {error.filename or 'a file'}: {one_line(error)}. Check the path and the disk.", FAILED
+            message, status = (
+                f"Error: {error.filename or 'a file'}: {one_line(error)}. "
+                "Check the path and the disk.",
+                FAILED,
+            )
         except MemoryError:
             message, status = "Error: memory ran out. Lower --workers or --scale.", FAILED
         finally:
@@ -37,7 +47,9 @@ class _Group(click.Group):
         sys.exit(status)
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(__version__, prog_name="evalviz")
 def main() -> None:
     """Films and reward summaries from DQN-family checkpoints, without their model code.

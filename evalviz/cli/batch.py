@@ -26,10 +26,32 @@ def batch(job: str, dry_run: bool, as_json: bool, **options: Any) -> None:
     with working(notes=False) as progress:
         work, result = workflow.dry_run(Path(job), given(options), progress)
     if as_json:
-        print_json({"format": result.format, "errors": result.errors, "warnings": result.warnings, "work": work})
+        print_json(
+            {
+                "format": result.format,
+                "errors": result.errors,
+                "warnings": result.warnings,
+                "work": work,
+            }
+        )
     else:
-        rows = [(w.name, w.algorithm, w.game, w.train_seed or "-", w.checkpoints, w.games, w.stored, w.to_play) for w in work]
-        totals = (sum(getattr(w, name) for w in work) for name in ("checkpoints", "games", "stored", "to_play"))
+        rows = [
+            (
+                w.name,
+                w.algorithm,
+                w.game,
+                w.train_seed or "-",
+                w.checkpoints,
+                w.games,
+                w.stored,
+                w.to_play,
+            )
+            for w in work
+        ]
+        totals = (
+            sum(getattr(w, name) for w in work)
+            for name in ("checkpoints", "games", "stored", "to_play")
+        )
         header = ("run", "algorithm", "game", "seed", "checkpoints", "games", "stored", "to play")
         table("", header, [*rows, ("total", "", "", "", *totals)], left=4)
     remarks(result.warnings, result.errors)

@@ -58,7 +58,11 @@ class Terminal(Progress):
         elif self._done and now - self._told >= LINE_SECONDS:
             self._told = now
             left = round((now - self._began) / self._done * max(self._total - self._done, 0))
-            click.echo(f"{self._label}: {self._done:,} of {self._total:,}, {left // 60}m{left % 60:02}s left", err=True)
+            click.echo(
+                f"{self._label}: {self._done:,} of {self._total:,}, "
+                f"{left // 60}m{left % 60:02}s left",
+                err=True,
+            )
 
     def finish(self) -> None:
         if self._bar:
@@ -77,14 +81,19 @@ def working(notes: bool = True) -> Iterator[Terminal]:
             terminal.finish()
 
 
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+def table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
+) -> None:
     """The first `left` columns are text. Nothing is cut to fit, since a cut number misleads."""
     lines = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     if title:
         click.secho(f"\n{title}", bold=True)
     for i, line in enumerate(lines):
-        cells = (cell.ljust(width) if j < left else cell.rjust(width) for j, (cell, width) in enumerate(zip(line, widths, strict=True)))
+        cells = (
+            cell.ljust(width) if j < left else cell.rjust(width)
+            for j, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
         click.secho("  " + "  ".join(cells).rstrip(), dim=i == 0)
 
 
@@ -97,8 +106,19 @@ def score_table(series: "SeriesResult") -> None:
     if not scored:
         return
     table(
-        f"{series.name}: {series.game}, {plural(len(scored[0].returns), 'game')} a checkpoint, {series.protocol['name']} protocol",
-        ("checkpoint", "mean", "std", "95% interval", "median", "range", "human", "cut off", "distinct"),
+        f"{series.name}: {series.game}, {plural(len(scored[0].returns), 'game')} "
+        f"a checkpoint, {series.protocol['name']} protocol",
+        (
+            "checkpoint",
+            "mean",
+            "std",
+            "95% interval",
+            "median",
+            "range",
+            "human",
+            "cut off",
+            "distinct",
+        ),
         (
             (
                 c.label,
@@ -117,19 +137,24 @@ def score_table(series: "SeriesResult") -> None:
     if best := series.best:
         ties = ", ".join(c.label for c in best.shortlist if c.path in best.ties) or "none"
         click.echo(
-            f"  Best: {best.winner.label}, scoring {number(best.winner.mean)} ({interval(best.winner.ci95)}) "
+            f"  Best: {best.winner.label}, "
+            f"scoring {number(best.winner.mean)} ({interval(best.winner.ci95)}) "
             f"on {plural(len(best.winner.returns), 'fresh game')}. Ties with it: {ties}."
         )
 
 
-def remarks(warnings: Iterable[str], errors: Iterable[object] = (), outputs: Sequence[object] = ()) -> None:
+def remarks(
+    warnings: Iterable[str], errors: Iterable[object] = (), outputs: Sequence[object] = ()
+) -> None:
     for warning in warnings:
         click.secho(f"Warning: {warning}", fg="yellow", err=True)
     for error in errors:
         click.secho(f"Error: {error}", fg="red", err=True)
     if outputs:
         shown = ", ".join(map(str, outputs[:4]))
-        click.echo(f"Wrote {shown}{f' and {len(outputs) - 4} more' if len(outputs) > 4 else ''}", err=True)
+        click.echo(
+            f"Wrote {shown}{f' and {len(outputs) - 4} more' if len(outputs) > 4 else ''}", err=True
+        )
 
 
 def show(result: "Result", as_json: bool) -> None:

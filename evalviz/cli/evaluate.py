@@ -7,7 +7,18 @@ import click
 from click import Choice, option
 
 from evalviz.cli.console import Terminal, remarks, show, working
-from evalviz.cli.options import GAME, JSON, PLACE, SCORING, SHARD, SOURCES, apply, flag, given, output
+from evalviz.cli.options import (
+    GAME,
+    JSON,
+    PLACE,
+    SCORING,
+    SHARD,
+    SOURCES,
+    apply,
+    flag,
+    given,
+    output,
+)
 from evalviz.core.errors import EvalvizError, UsageError
 from evalviz.core.text import number
 
@@ -15,13 +26,34 @@ if TYPE_CHECKING:
     from evalviz.results.summary import Result
 
 OWN = [
-    *output("A folder, or one .csv, .json or picture file. [default: results/]", default="results/"),
+    *output(
+        "A folder, or one .csv, .json or picture file. [default: results/]", default="results/"
+    ),
     option("--best", is_flag=True, help="Find the best checkpoint, and measure it on fresh games."),
-    option("--fail-under", type=float, metavar="SCORE", help="Exit with 1 if a last checkpoint's mean is lower."),
+    option(
+        "--fail-under",
+        type=float,
+        metavar="SCORE",
+        help="Exit with 1 if a last checkpoint's mean is lower.",
+    ),
     option("--watch", is_flag=True, help="Keep scoring checkpoints as training writes them."),
-    option("--until-idle", type=click.FloatRange(0), metavar="SECONDS", help="End --watch once nothing has changed for this long."),
-    option("--log", multiple=True, type=Choice(["tensorboard", "wandb"]), help="Send scores and films to a tracker."),
-    option("--log-dir", type=PLACE, help="Where the tracker's files go. [default: logs/ in the output folder]"),
+    option(
+        "--until-idle",
+        type=click.FloatRange(0),
+        metavar="SECONDS",
+        help="End --watch once nothing has changed for this long.",
+    ),
+    option(
+        "--log",
+        multiple=True,
+        type=Choice(["tensorboard", "wandb"]),
+        help="Send scores and films to a tracker.",
+    ),
+    option(
+        "--log-dir",
+        type=PLACE,
+        help="Where the tracker's files go. [default: logs/ in the output folder]",
+    ),
     flag("--log-checkpoints", help="Also upload each checkpoint to Weights & Biases."),
 ]
 
@@ -42,7 +74,9 @@ def evaluate(
     if until_idle is not None and not watch:
         raise UsageError("--until-idle ends --watch. Add --watch, or drop it.")
     if fail_under is not None and options["shard"]:
-        raise UsageError("--fail-under needs every score. Merge the shards, then run it without --shard.")
+        raise UsageError(
+            "--fail-under needs every score. Merge the shards, then run it without --shard."
+        )
     if watch:
         result = _watch(list(sources), output, best, until_idle, given(options), as_json)
     else:
@@ -52,16 +86,28 @@ def evaluate(
             result = evaluate(sources, output, best=best, progress=progress, **given(options))
         show(result, as_json)
     short = [
-        f"{series.name}: its last checkpoint scores {number(mean)}, under --fail-under {fail_under:g}."
+        (
+            f"{series.name}: its last checkpoint scores {number(mean)}, "
+            f"under --fail-under {fail_under:g}."
+        )
         for series in result.series
-        if fail_under is not None and series.checkpoints and (mean := series.checkpoints[-1].mean or 0) < fail_under
+        if fail_under is not None
+        and series.checkpoints
+        and (mean := series.checkpoints[-1].mean or 0) < fail_under
     ]
     remarks((), short)
     if short or result.errors:
         sys.exit(1)
 
 
-def _watch(sources: list[str], output: str, best: bool, idle: float | None, options: dict[str, Any], as_json: bool) -> "Result":
+def _watch(
+    sources: list[str],
+    output: str,
+    best: bool,
+    idle: float | None,
+    options: dict[str, Any],
+    as_json: bool,
+) -> "Result":
     """With --json, each pass prints one line of it."""
     import contextlib
 

@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from evalviz.cli.console import conclude, table, working
-from evalviz.cli.options import FILE, GAME, JSON, PROTOCOL, RECIPE, SERIES, SOURCES, STORE, WORKERS, apply, given
+from evalviz.cli.options import (
+    FILE,
+    GAME,
+    JSON,
+    PROTOCOL,
+    RECIPE,
+    SERIES,
+    SOURCES,
+    STORE,
+    WORKERS,
+    apply,
+    given,
+)
 
 if TYPE_CHECKING:
     from evalviz.results.summary import SeriesResult
@@ -34,13 +46,24 @@ def _describe(series: "SeriesResult") -> None:
     table(
         f"{series.name}: {series.game or 'unknown game'}, algorithm {series.algorithm}{seed}",
         ("file", "progress", "sha256", ""),
-        ((c.path, "-" if c.step is None else c.label, c.sha256[:12], ", ".join(c.flags)) for c in series.checkpoints),
+        (
+            (c.path, "-" if c.step is None else c.label, c.sha256[:12], ", ".join(c.flags))
+            for c in series.checkpoints
+        ),
         left=4,
     )
     click.secho("Network", bold=True)
     click.echo("\n".join(f"  {line}" for line in series.network))
-    click.echo(f"{click.style('Protocol', bold=True)}\n  {series.protocol['name']}: {series.protocol['reason']}")
+    click.echo(
+        f"{click.style('Protocol', bold=True)}\n  {series.protocol['name']}: "
+        f"{series.protocol['reason']}"
+    )
     click.secho(f"Recipe: {series.dialect}, {series.recipe_status}", bold=True)
-    rows = ((name, show(value) or '""', series.recipe_origins[name]) for name, value in series.recipe.items())
+    rows = (
+        (name, show(value) or '""', series.recipe_origins[name])
+        for name, value in series.recipe.items()
+    )
     table("", ("field", "value", "origin"), rows, left=3)
-    click.echo("  A field from `default` or `dialect` is an assumption: the file cannot confirm it.")
+    click.echo(
+        "  A field from `default` or `dialect` is an assumption: the file cannot confirm it."
+    )

@@ -37,42 +37,92 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     if "set" in values:
         values["set"] = parse_assignments(values["set"])
     if "overlay" in values:
-        values["overlay"] = [name.strip() for names in values["overlay"] for name in names.split(",")]
+        values["overlay"] = [
+            name.strip() for names in values["overlay"] for name in names.split(",")
+        ]
     return values
 
 
 SOURCES = [click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=PLACE)]
-JSON = [option("--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else.")]
+JSON = [
+    option("--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else.")
+]
 FORCE = [option("--force", is_flag=True, help="Replace the output if it exists.")]
-GAME = [option("--game", metavar="ID", help="pong, ALE/Pong-v5, CartPole-v1... [default: from the file or path]")]
+GAME = [
+    option(
+        "--game",
+        metavar="ID",
+        help="pong, ALE/Pong-v5, CartPole-v1... [default: from the file or path]",
+    )
+]
 SERIES = [
     option("--mode", type=int, help="The Atari game's mode."),
     option("--difficulty", type=int, help="The Atari game's difficulty."),
     option("--at", metavar="STEPS", help="Exact checkpoints, such as 50k,1M."),
-    option("--pick", type=int, help="This many checkpoints, spread from first to last. [default: 5 for films, else all]"),
+    option(
+        "--pick",
+        type=int,
+        help="This many checkpoints, spread from first to last. [default: 5 for films, else all]",
+    ),
     option("--algorithm", help="The run's algorithm, for reports. [default: from the path]"),
     option("--train-seed", help="The run's training seed, for reports. [default: from the path]"),
-    option("--step-pattern", metavar="PATTERN", help="Where names hold the progress: 'ep{step}', or a regex with one group."),
-    option("--unit", type=Choice(["steps", "frames", "episodes", "epochs", "updates", "iterations"]), help="What that number counts."),
+    option(
+        "--step-pattern",
+        metavar="PATTERN",
+        help="Where names hold the progress: 'ep{step}', or a regex with one group.",
+    ),
+    option(
+        "--unit",
+        type=Choice(["steps", "frames", "episodes", "epochs", "updates", "iterations"]),
+        help="What that number counts.",
+    ),
 ]
 RECIPE = [
-    option("--recipe", type=FILE, help="A recipe file. [default: evalviz.toml beside the checkpoints, else inferred]"),
-    option("--set", multiple=True, metavar="KEY=VALUE", help="Override one recipe field. Repeatable."),
+    option(
+        "--recipe",
+        type=FILE,
+        help="A recipe file. [default: evalviz.toml beside the checkpoints, else inferred]",
+    ),
+    option(
+        "--set", multiple=True, metavar="KEY=VALUE", help="Override one recipe field. Repeatable."
+    ),
     option("--model", metavar="FILE.py:NAME", help="Your function that builds the torch module."),
     option("--observe", metavar="FILE.py:NAME", help="Your function from a screen to a frame."),
 ]
-TRIAL = [option("--trial/--no-trial", default=None, help="Find the recipe by short games. [default: unless the file settles it]")]
-EPISODES = [option("--episodes", type=int, help="Whole games a checkpoint; 0 films without scoring. [default: eval 30, else 5]")]
+TRIAL = [
+    option(
+        "--trial/--no-trial",
+        default=None,
+        help="Find the recipe by short games. [default: unless the file settles it]",
+    )
+]
+EPISODES = [
+    option(
+        "--episodes",
+        type=int,
+        help="Whole games a checkpoint; 0 films without scoring. [default: eval 30, else 5]",
+    )
+]
 PROTOCOL = [
     option("--seed", type=int, help="Game i has the same seed for every checkpoint. [default: 0]"),
-    option("--protocol", type=Choice(["noops", "greedy", "nature", "sticky"]), help="[default: noops; sticky for a v5 or v0 id; greedy in play]"),
+    option(
+        "--protocol",
+        type=Choice(["noops", "greedy", "nature", "sticky"]),
+        help="[default: noops; sticky for a v5 or v0 id; greedy in play]",
+    ),
     option("--epsilon", type=float, help="Override the share of random actions."),
-    option("--sticky", type=float, help="Override the chance that a frame repeats the last action."),
+    option(
+        "--sticky", type=float, help="Override the chance that a frame repeats the last action."
+    ),
     option("--noops", type=int, help="Override the most no-op frames at the start."),
     option("--max-frames", type=int, help="Override the frame cap."),
     option("--fire/--no-fire", default=None, help="Press FIRE after a lost life. [default: fire]"),
 ]
-STORE = [option("--store", type=FILE, help="Where games are kept and found again. [default: evalviz.sqlite]")]
+STORE = [
+    option(
+        "--store", type=FILE, help="Where games are kept and found again. [default: evalviz.sqlite]"
+    )
+]
 WORKERS = [option("--workers", type=int, help="Processes that play. [default: usable cores]")]
 RUNNING = [
     *STORE,
@@ -81,5 +131,7 @@ RUNNING = [
     option("--device", help="auto, cpu, cuda, cuda:N or mps. [default: auto]"),
     option("--cluster", metavar="ADDRESS", help="Play on this Dask scheduler's workers."),
 ]
-SHARD = [option("--shard", metavar="I/N", help="Play only share I of N, counting from 0; then merge.")]
+SHARD = [
+    option("--shard", metavar="I/N", help="Play only share I of N, counting from 0; then merge.")
+]
 SCORING = [*SERIES, *RECIPE, *TRIAL, *EPISODES, *PROTOCOL, *RUNNING]

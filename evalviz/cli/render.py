@@ -10,22 +10,55 @@ from evalviz.cli.options import GAME, JSON, SCORING, SOURCES, apply, flag, given
 
 FILM = [
     *output("The film (.gif, .mp4, .webp; .png or .pdf for stills), or a folder. [default: gifs/]"),
-    option("--format", type=Choice(["gif", "mp4", "webp", "png", "pdf"]), help="The format in a folder. [default: gif]"),
-    option("--layout", type=Choice(["sequence", "grid"]), help="One after another, or side by side. [default: sequence]"),
-    option("--show", metavar="median|best|worst|N", help="Which game; N counts from 0. [default: median; in a grid, one shared start]"),
-    option("--clip-steps", type=int, help="Steps filmed a checkpoint; 0 is the whole game. [default: 480]"),
+    option(
+        "--format",
+        type=Choice(["gif", "mp4", "webp", "png", "pdf"]),
+        help="The format in a folder. [default: gif]",
+    ),
+    option(
+        "--layout",
+        type=Choice(["sequence", "grid"]),
+        help="One after another, or side by side. [default: sequence]",
+    ),
+    option(
+        "--show",
+        metavar="median|best|worst|N",
+        help="Which game; N counts from 0. [default: median; in a grid, one shared start]",
+    ),
+    option(
+        "--clip-steps",
+        type=int,
+        help="Steps filmed a checkpoint; 0 is the whole game. [default: 480]",
+    ),
     option("--start", type=int, help="The step to start at. [default: 0]"),
     flag("--highlight", help="Film the stretch where most was scored."),
     option("--hold", type=float, help="Seconds to pause on each last picture. [default: 0.5]"),
     option("--speed", type=float, help="1 is real time. [default: 20 ms a step; 1 with --smooth]"),
     flag("--smooth", help="Film every emulator frame, not one a step."),
     option("--scale", type=int, help="Whole-number zoom. [default: 2 for Atari, else 1]"),
-    option("--aspect", type=Choice(["square", "tv"]), help="Square pixels, or a console's 4:3. [default: square]"),
+    option(
+        "--aspect",
+        type=Choice(["square", "tv"]),
+        help="Square pixels, or a console's 4:3. [default: square]",
+    ),
     option("--theme", type=Choice(["dark", "light"]), help="[default: dark; light for stills]"),
-    option("--label", metavar="TEMPLATE", help="Text with {progress} {step} {score} {mean} {run} {game} {lives} {speed}, or none."),
-    option("--overlay", multiple=True, metavar="NAMES", help="Any of q, value, curve, saliency, input. Repeat it, or use commas."),
+    option(
+        "--label",
+        metavar="TEMPLATE",
+        help="Text with {progress} {step} {score} {mean} {run} {game} {lives} {speed}, or none.",
+    ),
+    option(
+        "--overlay",
+        multiple=True,
+        metavar="NAMES",
+        help="Any of q, value, curve, saliency, input. Repeat it, or use commas.",
+    ),
     option("--saliency", type=Choice(["gradient", "perturbation"]), help="[default: gradient]"),
-    option("--max-size", metavar="SIZE", help="Lower the scale, then shorten clips, to fit a size such as 5MB."),
+    option(
+        "--max-size",
+        metavar="SIZE",
+        help="Lower the scale, then shorten clips, to fit a size such as 5MB.",
+    ),
 ]
 
 
@@ -53,7 +86,13 @@ def demo(output: str | None, as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("variant", type=Choice(["dqn", "double", "dueling", "prioritize", "prioritized", "noisy"], case_sensitive=False), metavar="VARIANT")
+@click.argument(
+    "variant",
+    type=Choice(
+        ["dqn", "double", "dueling", "prioritize", "prioritized", "noisy"], case_sensitive=False
+    ),
+    metavar="VARIANT",
+)
 @click.argument("game")
 @apply(FILM, SCORING, JSON)
 def play(variant: str, game: str, output: str | None, as_json: bool, **options: Any) -> None:

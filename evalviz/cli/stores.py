@@ -27,4 +27,7 @@ def export(output: str, store: str | None) -> None:
     from evalviz.results.store import DEFAULT_STORE
     from evalviz.workflows.stores import export
 
-    click.echo(f"Wrote {plural(export(store or DEFAULT_STORE, Path(output)), 'game')} to {output}", err=True)
+    click.echo(
+        f"Wrote {plural(export(store or DEFAULT_STORE, Path(output)), 'game')} to {output}",
+        err=True,
+    )

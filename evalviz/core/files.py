@@ -56,12 +56,16 @@ def read_text(path: Path, limit: int) -> str:
     """A UTF-8 file of at most `limit` bytes, with or without a byte-order mark."""
     try:
         if path.stat().st_size > limit:
-            raise EvalvizError(f"{path}: is over the limit of {limit:,} bytes. Is it the right file?")
+            raise EvalvizError(
+                f"{path}: is over the limit of {limit:,} bytes. Is it the right file?"
+            )
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise EvalvizError(f"{path}: is not UTF-8 text. Save it again as UTF-8.") from error
     except OSError as error:
-        raise EvalvizError(f"{path}: cannot be read ({one_line(error)}). Check the path.") from error
+        raise EvalvizError(
+            f"{path}: cannot be read ({one_line(error)}). Check the path."
+        ) from error
 
 
 def _unwritable(path: Path, error: OSError) -> EvalvizError:

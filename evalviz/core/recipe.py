@@ -80,7 +80,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
                     "such as [34, 194, 0, 160], or [] for none."
                 )
         if self.support[0] >= self.support[1]:
-            raise UsageError(f"support = {list(self.support)} is not valid. Give [lowest, highest].")
+            raise UsageError(
+                f"support = {list(self.support)} is not valid. Give [lowest, highest]."
+            )
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
@@ -154,7 +156,11 @@ def show(value: Any) -> str:
     """A field's value as `--set` takes it."""
     if isinstance(value, tuple | list):
         return ",".join(map(show, value)) or "[]"
-    return f"{value:g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False).strip('"')
+    return (
+        f"{value:g}"
+        if isinstance(value, float)
+        else json.dumps(value, ensure_ascii=False).strip('"')
+    )
 
 
 def recipe_toml(recipe: Recipe, origins: Mapping[str, Origin]) -> str:

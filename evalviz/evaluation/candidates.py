@@ -39,7 +39,9 @@ def rivals(evidence: Evidence, base: Fields) -> list[Fields]:
     recipe = evidence.recipe(base)[0]
     heads = _heads(recipe)
     if recipe.observation != "pixels" or evidence.observed:
-        changes = [head | other for head, other in product([{}, *heads], [{}, *_tweaks(evidence, recipe)])]
+        changes = [
+            head | other for head, other in product([{}, *heads], [{}, *_tweaks(evidence, recipe)])
+        ]
         return distinct(evidence, (base | change for change in changes))
 
     facts = evidence.facts

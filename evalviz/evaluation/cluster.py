@@ -57,7 +57,9 @@ class Cluster:
                 try:
                     results += [(task, result) for result in future.result()]
                 except Exception as error:  # Dask has already retried after any lost worker
-                    message = f"failed on the cluster: {one_line(error)}. Is evalviz installed there?"
+                    message = (
+                        f"failed on the cluster: {one_line(error)}. Is evalviz installed there?"
+                    )
                     results.append((task, Failure(message)))
             yield results
 

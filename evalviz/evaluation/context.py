@@ -17,7 +17,9 @@ from evalviz.results.store import Store
 class Context:
     """`errors` gathers the files left out, so that one bad file never stops the rest."""
 
-    def __init__(self, options: Options, store: Store, progress: Progress, stack: ExitStack) -> None:
+    def __init__(
+        self, options: Options, store: Store, progress: Progress, stack: ExitStack
+    ) -> None:
         self.store, self.progress = store, progress
         self.errors: list[Problem] = []
         self.warnings: list[str] = []
@@ -42,15 +44,25 @@ class Context:
         return self._cluster or self.local
 
     def consider_gpu(self, agent: Agent, games: int) -> None:
-        undecided = self._options.device == "auto" and not self._options.cluster and not self.local.server
+        undecided = (
+            self._options.device == "auto" and not self._options.cluster and not self.local.server
+        )
         # Asking torch would cost seconds on every machine that has no GPU.
-        device = "cuda" if shutil.which("nvidia-smi") else "mps" if platform.system() == "Darwin" else None
+        device = (
+            "cuda"
+            if shutil.which("nvidia-smi")
+            else "mps"
+            if platform.system() == "Darwin"
+            else None
+        )
         if undecided and device:
             from evalviz.evaluation.device import faster_device
 
             self.local.server = faster_device(device, agent, games, self.local.size)
             if self.local.server:
-                self.progress.note(f"Using {self.local.server.device}: it is faster for this network.")
+                self.progress.note(
+                    f"Using {self.local.server.device}: it is faster for this network."
+                )
 
     def fail(self, path: str, message: object) -> None:
         if not any(problem.path == path for problem in self.errors):
@@ -58,9 +70,13 @@ class Context:
 
 
 @contextmanager
-def open_context(options: Options, progress: Progress | None, *, keep: bool = True) -> Iterator[Context]:
+def open_context(
+    options: Options, progress: Progress | None, *, keep: bool = True
+) -> Iterator[Context]:
     """Without `keep`, a store that does not exist yet is not made."""
     with ExitStack() as stack:
-        store = stack.enter_context(Store(options.store if keep or os.path.exists(options.store) else ":memory:"))
+        store = stack.enter_context(
+            Store(options.store if keep or os.path.exists(options.store) else ":memory:")
+        )
         stack.callback((progress or SILENT).finish)
         yield Context(options, store, progress or SILENT, stack)

@@ -59,7 +59,9 @@ class Server:
         try:
             torch.zeros(1, device=device)
         except (RuntimeError, AssertionError) as error:
-            raise EvalvizError(f"--device {device}: torch finds no such device. Use --device cpu.") from error
+            raise EvalvizError(
+                f"--device {device}: torch finds no such device. Use --device cpu."
+            ) from error
         self.device = device
         self._capacity = capacity
         self._networks: dict[Any, Interpreter] = {}
@@ -72,19 +74,26 @@ class Server:
             self._views[path] = np.asarray(np.memmap(path, np.uint8, "w+", shape=EXCHANGE_BYTES))
         return path
 
-    def answer(self, requests: list[tuple[Agent, str, tuple[int, ...], str]]) -> list[np.ndarray | None]:
+    def answer(
+        self, requests: list[tuple[Agent, str, tuple[int, ...], str]]
+    ) -> list[np.ndarray | None]:
         """Q values for each request. Workers on the same network share one pass."""
         groups: dict[Any, list[int]] = defaultdict(list)
         for i, (agent, *_) in enumerate(requests):
             groups[agent.setup].append(i)
         answers: list[np.ndarray | None] = [None] * len(requests)
         for members in groups.values():
-            batches = [np.ndarray(shape, dtype, self._views[path]) for _, path, shape, dtype in (requests[i] for i in members)]
+            batches = [
+                np.ndarray(shape, dtype, self._views[path])
+                for _, path, shape, dtype in (requests[i] for i in members)
+            ]
             try:
                 values = self.q(requests[members[0]][0], np.concatenate(batches))
             except EvalvizError:  # the file has changed, but its workers hold the right weights
                 continue
-            for i, part in zip(members, np.split(values, np.cumsum([len(b) for b in batches[:-1]])), strict=True):
+            for i, part in zip(
+                members, np.split(values, np.cumsum([len(b) for b in batches[:-1]])), strict=True
+            ):
                 answers[i] = part
         return answers
 
@@ -100,7 +109,9 @@ class Server:
         interpreter = self._networks[agent.setup]
         # TF32 would round to three digits, and send nearly every state to be settled in float64.
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return np.asarray(interpreter.run(interpreter.convert(states))[interpreter.graph.q].cpu().numpy())
+            return np.asarray(
+                interpreter.run(interpreter.convert(states))[interpreter.graph.q].cpu().numpy()
+            )
 
     def close(self) -> None:
         self._views.clear()

@@ -58,7 +58,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if self.at is not None and self.pick is not None:
             raise UsageError("--at and --pick both choose checkpoints. Give one of them.")
         if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", self.device):
-            raise UsageError(f"device = {self.device!r:.40} is not valid. Choose from auto, cpu, cuda, mps.")
+            raise UsageError(
+                f"device = {self.device!r:.40} is not valid. Choose from auto, cpu, cuda, mps."
+            )
         if self.cluster and self.device not in ("auto", "cpu"):
             raise UsageError("Dask workers play on their CPUs. Drop --device or --cluster.")
         _ = self.steps, self.part
@@ -75,7 +77,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         """This shard's number, and how many there are."""
         match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", self.shard or "0/1")
         if not match or int(match[1]) >= int(match[2]):
-            raise UsageError(f"--shard {self.shard}: write I/N with I counting from 0, as in 0/4 to 3/4.")
+            raise UsageError(
+                f"--shard {self.shard}: write I/N with I counting from 0, as in 0/4 to 3/4."
+            )
         return int(match[1]), int(match[2])
 
 
@@ -96,7 +100,9 @@ def parse(kind: type[T], given: Mapping[str, Any], where: str = "") -> T:
 
 def split(kind: type[T], given: dict[str, Any], where: str = "") -> T:
     """Take `kind`'s keys out of `given`, leaving the rest for another kind."""
-    return parse(kind, {key: given.pop(key) for key in kind.__struct_fields__ if key in given}, where)
+    return parse(
+        kind, {key: given.pop(key) for key in kind.__struct_fields__ if key in given}, where
+    )
 
 
 def usable_cores() -> int:

@@ -1,5 +1,6 @@
 """From sources and options to runs. Whatever can be wrong is found here, before any scoring."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
@@ -55,7 +56,9 @@ def find_series(sources: Sequence[str], options: Options) -> list[Series]:
     return found
 
 
-def plan(context: Context, work: Sequence[tuple[Series, Options]], *, play: bool = True) -> list[Run]:
+def plan(
+    context: Context, work: Sequence[tuple[Series, Options]], *, play: bool = True
+) -> list[Run]:
     """Without `play`, no trial game is played, though a confirmed recipe is still recalled."""
     context.progress.start("Reading", sum(len(series.checkpoints) for series, _ in work))
     drafts: list[tuple[Run, Evidence | None]] = []
@@ -87,7 +90,9 @@ def user_fields(series: Series, options: Options) -> tuple[Fields, bool]:
 
 
 def user_code(options: Options) -> UserCode:
-    return UserCode(*(Function.read(text) if text else None for text in (options.model, options.observe)))
+    return UserCode(
+        *(Function.read(text) if text else None for text in (options.model, options.observe))
+    )
 
 
 def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[Run, Evidence]]:
@@ -104,9 +109,13 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
             recipe, origins = evidence.recipe()
         except BadFile as error:
             more = len(series.checkpoints) - 1
-            context.fail(latest.path, f"{error}{f' The same holds for {more} more files.' if more else ''}")
+            context.fail(
+                latest.path, f"{error}{f' The same holds for {more} more files.' if more else ''}"
+            )
             continue
-        settled = from_file or (dialect.settled in ("always", recipe.observation) and not facts.warnings)
+        settled = from_file or (
+            dialect.settled in ("always", recipe.observation) and not facts.warnings
+        )
         algorithm, train_seed = run_identity(series)
         protocol, reason = choose_protocol(options, game_id)
         run = Run(
@@ -114,7 +123,9 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
             chosen=choose(series, options),
             options=options,
             algorithm=options.algorithm or facts.algorithm or algorithm,
-            train_seed=train_seed or facts.train_seed if options.train_seed is None else str(options.train_seed),
+            train_seed=train_seed or facts.train_seed
+            if options.train_seed is None
+            else str(options.train_seed),
             game=game_id.game,
             protocol=protocol,
             protocol_reason=reason,
@@ -124,7 +135,12 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
             status="settled" if settled and not options.trial else "unchecked",
             network=(f"{facts.container} file", *facts.description),
             code=code,
-            warnings=[*warnings, *facts.warnings, *_duplicates(series, known), *_normaliser(series)],
+            warnings=[
+                *warnings,
+                *facts.warnings,
+                *_duplicates(series, known),
+                *_normaliser(series),
+            ],
         )
         yield run, evidence
 
@@ -135,7 +151,9 @@ def _baselines(series: Series, options: Options, others: list[Run]) -> list[tupl
         game_id = _variant(catalogue.resolve(options.game), options)
         settings = [(game_id.game, *choose_protocol(options, game_id))]
     else:
-        settings = list(dict.fromkeys((run.game, run.protocol, run.protocol_reason) for run in others))
+        settings = list(
+            dict.fromkeys((run.game, run.protocol, run.protocol_reason) for run in others)
+        )
     if not settings:
         raise UsageError("The random policy needs a game. Pass --game.")
     runs = []
@@ -174,11 +192,15 @@ def _with_progress(series: Series, known: Known, options: Options) -> Series:
         if (step is None and agree) or (facts.self_described and not options.step_pattern):
             step = facts.step
         unit = numbered.unit if numbered else None
-        if dialect.unit and (unit is None or dialect.name in ("play.py", "Lightning", "Lightning Bolts")):
+        if dialect.unit and (
+            unit is None or dialect.name in ("play.py", "Lightning", "Lightning Bolts")
+        ):
             unit = dialect.unit
         if step == facts.step and facts.unit:
             unit = facts.unit
-        checkpoints.append(replace(checkpoint, step=step, unit=None if step is None else options.unit or unit))
+        checkpoints.append(
+            replace(checkpoint, step=step, unit=None if step is None else options.unit or unit)
+        )
     checkpoints.sort(key=lambda checkpoint: (checkpoint.step is None, checkpoint.step or 0))
     return replace(series, checkpoints=tuple(checkpoints))
 
@@ -202,7 +224,8 @@ def choose(series: Series, options: Options) -> tuple[Checkpoint, ...]:
         if missing := [step for step in options.steps if step not in have]:
             raise EvalvizError(
                 f"{series.folder}: has no checkpoint at {short_count(missing[0])}. "
-                f"Choose from {listing([short_count(step) for step in have], 12) or 'none: use --pick'}."
+                "Choose from "
+                f"{listing([short_count(step) for step in have], 12) or 'none: use --pick'}."
             )
         return tuple(have[step] for step in sorted(set(options.steps)))
     count = min(options.pick or len(every), len(every))
@@ -214,10 +237,8 @@ def choose(series: Series, options: Options) -> tuple[Checkpoint, ...]:
 def _game(series: Series, facts: Facts, options: Options) -> tuple[GameId, list[str]]:
     """From --game, else the file, else the path. A source that disagrees earns a warning."""
     named = [catalogue.resolve(options.game)] if options.game else []
-    try:
+    with contextlib.suppress(UsageError):  # a bundle's `env` may be anything
         named += [catalogue.resolve(facts.game)] if facts.game else []
-    except UsageError:  # a bundle's `env` may be anything
-        pass
     in_path = list(catalogue.games_in_path(series.checkpoints[-1].path))
     if not named and not in_path:
         raise NoGame(series, facts)
@@ -225,9 +246,13 @@ def _game(series: Series, facts: Facts, options: Options) -> tuple[GameId, list[
     warnings = []
     rivals = {other.game.name.split("-v")[0] for other in others} - {first.game.name.split("-v")[0]}
     if rivals:
-        warnings.append(f"played as {first.game.name}, but its file or path names {listing(sorted(rivals))}.")
+        warnings.append(
+            f"played as {first.game.name}, but its file or path names {listing(sorted(rivals))}."
+        )
     # A bare `pong` says nothing of the version, so a full id for the same game still counts.
-    versions = [g for g in (first, *others) if g.game == first.game and re.search(r"v\d$", g.spelling)]
+    versions = [
+        g for g in (first, *others) if g.game == first.game and re.search(r"v\d$", g.spelling)
+    ]
     return _variant((versions or [first])[0], options), warnings
 
 
@@ -249,7 +274,11 @@ def choose_protocol(options: Options, game_id: GameId) -> tuple[Protocol, str]:
         name, reason = "sticky", "chosen because a v5 or v0 id trains with sticky actions"
     else:
         name, reason = "noops", "the default"
-    asked = {key: value for key in Protocol.__struct_fields__ if (value := getattr(options, key)) is not None}
+    asked = {
+        key: value
+        for key in Protocol.__struct_fields__
+        if (value := getattr(options, key)) is not None
+    }
     if asked:
         reason = f"{name} ({reason}) with {', '.join(asked)} set"
     protocol = replace(PROTOCOLS[name], **asked)
@@ -272,7 +301,12 @@ def _duplicates(series: Series, known: Known) -> list[str]:
 
 
 def _normaliser(series: Series) -> list[str]:
-    saved = Path(series.folder).glob("*vecnormalize*.pkl"), Path(series.folder).glob("*/vecnormalize.pkl")
+    saved = (
+        Path(series.folder).glob("*vecnormalize*.pkl"),
+        Path(series.folder).glob("*/vecnormalize.pkl"),
+    )
     if not any(next(files, None) for files in saved):
         return []
-    return ["trained with VecNormalize, whose statistics are not applied. Apply them with --observe."]
+    return [
+        "trained with VecNormalize, whose statistics are not applied. Apply them with --observe."
+    ]

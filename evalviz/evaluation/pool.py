@@ -45,7 +45,7 @@ class _Worker:
             [sys.executable, "-P", "-m", "evalviz.evaluation.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(filter(None, sys.path) )},
+            env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             # In a group of its own, Ctrl-C reaches only the command, which then ends its workers.
             process_group=0 if os.name == "posix" else None,
         )
@@ -54,9 +54,13 @@ class _Worker:
 
     def _listen(self, inbox: "queue.SimpleQueue[tuple[_Worker, str, Any]]") -> None:
         assert self.process.stdout
-        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError), self.process.stdout as pipe:
+        with (
+            contextlib.suppress(EOFError, OSError, pickle.UnpicklingError),
+            self.process.stdout as pipe,
+        ):
             while True:
-                inbox.put((self, *pickle.load(pipe)))
+                kind, payload = pickle.load(pipe)
+                inbox.put((self, kind, payload))
         inbox.put((self, "died", None))
 
     def send(self, message: Any) -> None:
@@ -124,7 +128,10 @@ class LocalPool:
                     if worker.task and worker.tries < ATTEMPTS:
                         retries.append((worker.task, worker.left, worker.tries))
                     elif worker.task:
-                        message = f"ended its worker {ATTEMPTS} times. If memory ran out, lower --workers."
+                        message = (
+                            f"ended its worker {ATTEMPTS} times. If memory ran out, "
+                            "lower --workers."
+                        )
                         results.append((worker.task, Failure(message)))
             if self.server and requests:
                 answers = self.server.answer([(w.task.agent, *request) for w, request in requests])
@@ -147,7 +154,7 @@ class LocalPool:
             worker.send((left, self.server and self.server.exchange(worker.process.pid)))
 
     def _receive(self) -> list[tuple[_Worker, str, Any]]:
-        messages = []
+        messages: list[tuple[_Worker, str, Any]] = []
         while not messages or not self._inbox.empty():
             with contextlib.suppress(queue.Empty):  # Windows hears Ctrl-C only between waits
                 messages.append(self._inbox.get(timeout=0.5))

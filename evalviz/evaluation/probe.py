@@ -19,7 +19,16 @@ LARGEST_PLAUSIBLE = 100.0
 @functools.lru_cache(maxsize=2)
 def _states(setup: Setup, code: UserCode) -> np.ndarray:
     seen: list[np.ndarray] = []
-    games = play(setup, None, TRIAL_SEED, range(STEPS), code=code, limit=STEPS, lanes=1, watch=lambda s: seen.append(s.state()))
+    games = play(
+        setup,
+        None,
+        TRIAL_SEED,
+        range(STEPS),
+        code=code,
+        limit=STEPS,
+        lanes=1,
+        watch=lambda s: seen.append(s.state()),
+    )
     for _ in games:
         if len(seen) >= STEPS:
             break

@@ -16,17 +16,25 @@ from evalviz.results.summary import Best, CheckpointResult, Result, SeriesResult
 SHORTLIST = 5
 
 
-def score(context: Context, runs: Sequence[Run], *, best: bool = False, record: bool = True) -> list[SeriesResult]:
+def score(
+    context: Context, runs: Sequence[Run], *, best: bool = False, record: bool = True
+) -> list[SeriesResult]:
     """One result a run. A checkpoint with games missing is left out: short games end first."""
     # Runs are recorded first, so that the games of a job that is killed belong to one.
     record_runs(context.store, [run.stored([]) for run in runs if run.options.episodes and record])
-    fill(context, [(run, checkpoint, run.options.seed) for run in runs for checkpoint in run.chosen])
+    fill(
+        context, [(run, checkpoint, run.options.seed) for run in runs for checkpoint in run.chosen]
+    )
     results, stored = [], []
     for run in runs:
         games = _complete(context, run, run.chosen, run.options.seed)
         checkpoints = [summarise(checkpoint, outcomes, run.game) for checkpoint, outcomes in games]
         found = doubts(games, run.game, run.random_score, baseline=run.chosen[0].sha256 == RANDOM)
-        winner, point = _best(context, run, [c for c, _ in games], checkpoints) if best and games else (None, None)
+        winner, point = (
+            _best(context, run, [c for c, _ in games], checkpoints)
+            if best and games
+            else (None, None)
+        )
         results.append(run.result(checkpoints, found, winner))
         if run.options.episodes and record:
             stored.append(run.stored(found, point))
@@ -51,12 +59,19 @@ def _best(
     """
     pick_seed, report_seed = -2 - 2 * run.options.seed, -3 - 2 * run.options.seed
 
-    def again(some: list[Checkpoint], seed: int, label: str) -> list[tuple[Checkpoint, CheckpointResult]]:
+    def again(
+        some: list[Checkpoint], seed: int, label: str
+    ) -> list[tuple[Checkpoint, CheckpointResult]]:
         fill(context, [(run, checkpoint, seed) for checkpoint in some], label)
-        return [(c, summarise(c, outcomes, run.game)) for c, outcomes in _complete(context, run, some, seed)]
+        return [
+            (c, summarise(c, outcomes, run.game))
+            for c, outcomes in _complete(context, run, some, seed)
+        ]
 
     ranked = sorted(zip(checkpoints, first, strict=True), key=lambda pair: -(pair[1].mean or 0))
-    shortlist = again([checkpoint for checkpoint, _ in ranked[:SHORTLIST]], pick_seed, "Scoring the shortlist")
+    shortlist = again(
+        [checkpoint for checkpoint, _ in ranked[:SHORTLIST]], pick_seed, "Scoring the shortlist"
+    )
     if not shortlist:
         return None, None
     winner, top = max(shortlist, key=lambda pair: pair[1].mean or 0)
@@ -66,7 +81,9 @@ def _best(
         if checkpoint is not winner and (gap is None or gap[0] <= 0):
             ties.append(checkpoint.path)
     for _, measured in again([winner], report_seed, "Measuring the winner"):
-        summary = Best(winner=measured, shortlist=tuple(result for _, result in shortlist), ties=tuple(ties))
+        summary = Best(
+            winner=measured, shortlist=tuple(result for _, result in shortlist), ties=tuple(ties)
+        )
         return summary, run.point(winner, report_seed)
     return None, None
 
@@ -77,7 +94,10 @@ def gather(
     outputs: Sequence[os.PathLike[str]] = (),
     films: Sequence[os.PathLike[str]] = (),
 ) -> Result:
-    warnings = [*context.warnings, *(f"{s.name}: {warning}" for s in series for warning in s.warnings)]
+    warnings = [
+        *context.warnings,
+        *(f"{s.name}: {warning}" for s in series for warning in s.warnings),
+    ]
     return Result(
         errors=tuple(context.errors),
         warnings=tuple(dict.fromkeys(warnings)),

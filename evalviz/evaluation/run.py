@@ -67,15 +67,19 @@ class Run:
         fields = ", ".join(
             f"{name}={show(value)}"
             for name, value in applicable(self.recipe).items()
-            if name in SHOWN_FIELDS or (value != getattr(plain, name) and name not in ("strides", "padding"))
+            if name in SHOWN_FIELDS
+            or (value != getattr(plain, name) and name not in ("strides", "padding"))
         )
         return (
-            f"{self.name}: {self.game.label}, {len(self.chosen)} of {len(self.series.checkpoints)} checkpoints\n"
+            f"{self.name}: {self.game.label}, "
+            f"{len(self.chosen)} of {len(self.series.checkpoints)} checkpoints\n"
             f"  protocol: {self.protocol.describe(self.game.atari)}; {self.protocol_reason}\n"
             f"  recipe: {self.dialect}, {self.status} ({fields})"
         )
 
-    def result(self, checkpoints: list[CheckpointResult], doubts: list[str], best: Best | None = None) -> SeriesResult:
+    def result(
+        self, checkpoints: list[CheckpointResult], doubts: list[str], best: Best | None = None
+    ) -> SeriesResult:
         rules: dict[str, Any] = msgspec.structs.asdict(self.protocol)
         return SeriesResult(
             name=self.name,

@@ -39,19 +39,31 @@ def gaps(context: Context, wanted: Wanted) -> list[Gap]:
     for run, checkpoint, seed in wanted:
         agent, options = run.agent(checkpoint), run.options
         key = agent.setup.key
-        stored = set() if options.fresh else {o.index for o in context.store.outcomes(key, seed, options.episodes)}
+        stored = (
+            set()
+            if options.fresh
+            else {o.index for o in context.store.outcomes(key, seed, options.episodes)}
+        )
         # Shards go by hash, not by place in a list, so they agree even if new files appear.
         (shard, shards), offset = options.part, int(key[:8], 16)
         mine = {i for i in range(options.episodes) if (offset + i // SHARD_BLOCK) % shards == shard}
         if mine - stored:
             needs.setdefault((key, seed), (agent, set()))[1].update(mine - stored)
-    return [_without_twins(agent, seed, sorted(indices)) for (_, seed), (agent, indices) in needs.items()]
+    return [
+        _without_twins(agent, seed, sorted(indices))
+        for (_, seed), (agent, indices) in needs.items()
+    ]
 
 
 def _without_twins(agent: Agent, seed: int, indices: list[int]) -> Gap:
     """With no other randomness, games that start with the same no-ops are one game."""
     setup = agent.setup
-    chance = setup.protocol.epsilon or setup.protocol.sticky or setup.recipe.skip_jitter or setup.recipe.noise
+    chance = (
+        setup.protocol.epsilon
+        or setup.protocol.sticky
+        or setup.recipe.skip_jitter
+        or setup.recipe.noise
+    )
     if chance or setup.code or setup.weights == RANDOM or not setup.game.atari:
         return Gap(agent, seed, indices)
     starts: dict[int, list[int]] = {}
@@ -89,7 +101,10 @@ def fill(context: Context, wanted: Wanted, label: str = "Scoring") -> None:
                 context.fail(task.agent.path, result.message)
                 continue
             copies = twins[task.agent.setup, task.seed].get(result.outcome.index, [])
-            played += [(task.agent.setup, game) for game in (result, *(_as_game(result, i) for i in copies))]
+            played += [
+                (task.agent.setup, game)
+                for game in (result, *(_as_game(result, i) for i in copies))
+            ]
         context.store.add(played)
         context.played += len(played)
         context.progress.advance(len(played))

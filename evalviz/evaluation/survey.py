@@ -26,7 +26,9 @@ def memo_key(*parts: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
-def survey(context: Context, series: Series, recipe: Recipe, code: UserCode) -> tuple[list[Series], Known]:
+def survey(
+    context: Context, series: Series, recipe: Recipe, code: UserCode
+) -> tuple[list[Series], Known]:
     """The series' sound files, split where they hold different networks, and their facts."""
     known: Known = {}
     alike: dict[Any, list[Checkpoint]] = defaultdict(list)
@@ -52,7 +54,8 @@ def survey(context: Context, series: Series, recipe: Recipe, code: UserCode) -> 
     parts = [replace(series, checkpoints=tuple(group)) for group in alike.values()]
     if len(parts) > 1:
         context.warnings.append(
-            f"{series.name}: its files hold {len(parts)} different networks, scored as separate runs."
+            f"{series.name}: its files hold {len(parts)} different networks, "
+            "scored as separate runs."
         )
         parts = [
             replace(part, name=f"{part.name}_{i}", pattern=f"{part.pattern} ({i})")

@@ -72,7 +72,9 @@ def settle(context: Context, run: Run, evidence: Evidence, *, play: bool) -> Non
         elif verdict:  # a run that has since collapsed keeps the recipe that it once confirmed
             verdict = next(filter(None, map(recall, reversed(run.series.checkpoints))), verdict)
     if verdict is None:
-        run.warnings.append("the recipe is a guess from the file's layout; trial play has not checked it.")
+        run.warnings.append(
+            "the recipe is a guess from the file's layout; trial play has not checked it."
+        )
         return
 
     guess = run.recipe
@@ -82,7 +84,10 @@ def settle(context: Context, run: Run, evidence: Evidence, *, play: bool) -> Non
     run.status = "confirmed" if verdict.confirmed else "unconfirmed"
     run.random_score = None if run.game.atari else verdict.random_score
     if verdict.collapsed:
-        run.warnings.append("the latest network has collapsed: its Q values ignore the screen. The recipe is unconfirmed.")
+        run.warnings.append(
+            "the latest network has collapsed: its Q values ignore the screen. "
+            "The recipe is unconfirmed."
+        )
     elif not verdict.confirmed:
         run.warnings.append(
             "the recipe is unconfirmed: no preprocessing tried beats random play, so the "
@@ -108,8 +113,13 @@ class _Trial:
         setup = self._agent.setup
         if fields is None:
             plain = Recipe(observation="ram" if setup.game.atari else "vector", stack=1)
-            return Agent(msgspec.structs.replace(setup, weights=RANDOM, recipe=plain, code=""), RANDOM)
-        return replace(self._agent, setup=msgspec.structs.replace(setup, recipe=self.evidence.recipe(fields)[0]))
+            return Agent(
+                msgspec.structs.replace(setup, weights=RANDOM, recipe=plain, code=""), RANDOM
+            )
+        return replace(
+            self._agent,
+            setup=msgspec.structs.replace(setup, recipe=self.evidence.recipe(fields)[0]),
+        )
 
     def decide(self) -> Verdict:
         usual = self._scaled({})
@@ -139,10 +149,14 @@ class _Trial:
         rescale = winner is not usual and winner.get("scale") == usual.get("scale")
         return Verdict(self._scaled(winner) if rescale else winner, True, random_score)
 
-    def _refine(self, winner: Fields, best: list[Tally], random: list[Tally]) -> tuple[Fields, list[Tally]]:
+    def _refine(
+        self, winner: Fields, best: list[Tally], random: list[Tally]
+    ) -> tuple[Fields, list[Tally]]:
         near = candidates.neighbours(self.evidence, winner)
         if near and not self._plays_well(best, random):
-            fields, _ = max(zip(near, self._play(near, REFINE), strict=True), key=lambda p: _merit(p[1]))
+            fields, _ = max(
+                zip(near, self._play(near, REFINE), strict=True), key=lambda p: _merit(p[1])
+            )
             [tallies] = self._play([fields], FINAL)
             if _beats(tallies, best, random):
                 return fields, tallies
@@ -150,7 +164,9 @@ class _Trial:
 
     def _plays_well(self, tallies: list[Tally], random: list[Tally]) -> bool:
         """Beating random is not enough: a wrong recipe often does, by a little."""
-        losses, random_losses = (sum(tally.losses for tally in group) for group in (tallies, random))
+        losses, random_losses = (
+            sum(tally.losses for tally in group) for group in (tallies, random)
+        )
         if not self._agent.setup.game.atari:  # rivals cost little here, so they are always heard
             return False
         # Where random play loses nothing, as in Enduro, losses come only with gains.
@@ -183,19 +199,31 @@ class _Trial:
 
         tasks = []
         for agent in dict.fromkeys(agents):
-            missing = [i for i in range(games) if store.recall("trial game", key(agent, i), Tally) is None]
-            tasks += [Play(agent, TRIAL_SEED, tuple(missing[i : i + 2]), steps) for i in range(0, len(missing), 2)]
+            missing = [
+                i for i in range(games) if store.recall("trial game", key(agent, i), Tally) is None
+            ]
+            tasks += [
+                Play(agent, TRIAL_SEED, tuple(missing[i : i + 2]), steps)
+                for i in range(0, len(missing), 2)
+            ]
         if tasks:
             progress.start(f"Trial play for {self.name}", sum(len(task.indices) for task in tasks))
             for results in self.context.executor.run(tasks):
                 for task, result in results:
                     if not isinstance(result, Failure):
-                        store.remember("trial game", key(task.agent, result.outcome.index), _tally(result, task.agent))
+                        store.remember(
+                            "trial game",
+                            key(task.agent, result.outcome.index),
+                            _tally(result, task.agent),
+                        )
                         progress.advance()
             progress.finish()
         # A recipe that cannot run at all loses to every other.
         lost = Tally(0, 1e9, 0)
-        return [[store.recall("trial game", key(a, i), Tally) or lost for i in range(games)] for a in agents]
+        return [
+            [store.recall("trial game", key(a, i), Tally) or lost for i in range(games)]
+            for a in agents
+        ]
 
 
 def _tally(episode: Episode, agent: Agent) -> Tally:
@@ -212,6 +240,11 @@ def _merit(tallies: list[Tally]) -> float:
 
 def _beats(first: list[Tally], second: list[Tally], floor: list[Tally] | None = None) -> bool:
     """A clear win: beyond chance, and a real share of how far `second` is above the `floor`."""
-    error = math.hypot(*((spread([t.merit for t in group]) or 0) / math.sqrt(len(group)) for group in (first, second)))
+    error = math.hypot(
+        *(
+            (spread([t.merit for t in group]) or 0) / math.sqrt(len(group))
+            for group in (first, second)
+        )
+    )
     share = 0.15 * abs(_merit(second) - _merit(floor)) if floor else 0.25 * abs(_merit(second))
     return _merit(first) - _merit(second) > max(2 * error, share, 3)

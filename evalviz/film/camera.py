@@ -1,7 +1,6 @@
 """Turns a game into a reel. This runs in the workers, while the command draws earlier reels."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,10 +9,12 @@ import numpy as np
 from evalviz.core.episode import Episode
 from evalviz.core.errors import EvalvizError, one_line
 from evalviz.evaluation.tasks import Accelerate, Agent
-from evalviz.film import sprites
 from evalviz.film.options import FilmOptions
 from evalviz.film.reel import Reel, Shot, Spool
+from evalviz.film.sprites import HISTORY, Sprites
 from evalviz.games.session import Session
+
+LEAD_STEPS = HISTORY  # even at one frame a step, enough to see sprites take turns
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,22 @@ class Shoot:
         from evalviz.rollout.replay import replay
 
         agent, options, episode = self.agent, self.options, self.episode
-        limit = options.start + options.clip_steps if options.clip_steps and not options.highlight else None
+        limit = (
+            options.start + options.clip_steps
+            if options.clip_steps and not options.highlight
+            else None
+        )
 
         def live(limit: int | None, camera: "Camera | None" = None) -> Episode:
-            [game] = play(agent.setup, agent.network(), self.seed, [self.index], code=agent.code, limit=limit, watch=camera)
+            [game] = play(
+                agent.setup,
+                agent.network(),
+                self.seed,
+                [self.index],
+                code=agent.code,
+                limit=limit,
+                watch=camera,
+            )
             return game
 
         if episode is None and (options.overlay or options.highlight or options.start):
@@ -49,10 +62,14 @@ class Shoot:
                     live(limit, camera)
                 else:
                     see = options.needs_network or "input" in options.overlay
-                    for session in itertools.islice(replay(agent.setup, episode, agent.code, see=see), (stop or 0) + 1):
+                    for session in itertools.islice(
+                        replay(agent.setup, episode, agent.code, see=see), (stop or 0) + 1
+                    ):
                         camera(session)
         except OSError as error:
-            raise EvalvizError(f"cannot be filmed ({one_line(error)}). Set TMPDIR to a roomier disk.") from error
+            raise EvalvizError(
+                f"cannot be filmed ({one_line(error)}). Set TMPDIR to a roomier disk."
+            ) from error
         reel.q_spread = float(np.percentile(camera.spreads or [0], 90))
         yield reel
 
@@ -82,12 +99,17 @@ class Camera:
     """Call it with the game at its first decision, and after each step."""
 
     def __init__(
-        self, agent: Agent, options: FilmOptions, episode: Episode | None, start: int, reel: Reel, spool: Spool
+        self,
+        agent: Agent,
+        options: FilmOptions,
+        episode: Episode | None,
+        start: int,
+        reel: Reel,
+        spool: Spool,
     ) -> None:
         self._options, self._episode, self._start = options, episode, start
         self._reel, self._spool = reel, spool
         self._network = agent.network() if options.needs_network else None
-        self._frames: deque[np.ndarray] = deque(maxlen=sprites.HISTORY)
         self._between: list[np.ndarray] = []
         self._known = np.zeros(256, bool)
         self._colours: dict[int, tuple[int, int, int]] = {}
@@ -106,28 +128,31 @@ class Camera:
             reel.step_seconds = session.frame_seconds * (session.setup.recipe.skip if atari else 1)
             reel.seconds = session.frame_seconds if self._options.smooth else reel.step_seconds
             reel.first_step = self._start
-        if atari and step == max(self._start - sprites.HISTORY, 0):
+        if atari and step == max(self._start - LEAD_STEPS, 0):
+            self._sprites = Sprites(*session.screen().shape)
             session.on_frame = lambda: self._grab(session)
             self._grab(session)
         if step > self._start or session.done:
             for picture in self._between[:-1]:
                 self._add(Shot(picture, step, *self._before))
-            self._add(self._shot(session, sprites.merge(self._frames) if atari else session.rgb()))
+            self._add(self._shot(session, self._sprites.picture() if atari else session.rgb()))
         self._between.clear()
         self._before = session.score, session.lives
 
     def _grab(self, session: Session) -> None:
-        screen = session.screen()
-        changed = screen[screen != self._frames[-1]] if self._frames else screen
-        if not self._known[changed].all():  # colours come from the emulator, as palettes differ by ROM
+        screen, frames = session.screen(), self._sprites.frames
+        changed = screen[screen != frames[-1]] if frames else screen
+        if not self._known[
+            changed
+        ].all():  # colours come from the emulator, as palettes differ by ROM
             rgb = session.rgb().reshape(-1, 3)
             for index, first in zip(*np.unique(screen, return_index=True), strict=True):
                 if not self._known[index]:
                     red, green, blue = rgb[first].tolist()
                     self._colours[int(index)], self._known[index] = (red, green, blue), True
-        self._frames.append(screen)
+        frames.append(screen)
         if self._options.smooth:
-            self._between.append(sprites.merge(self._frames))
+            self._between.append(self._sprites.picture())
 
     def _add(self, shot: Shot) -> None:
         self._spool.add(replace(shot, colours=self._colours) if self._colours else shot)
@@ -147,7 +172,9 @@ class Camera:
             self.spreads.append(float(np.ptp(shot.q)))
             reel.value_range = _widen(reel.value_range, shot.q.max(keepdims=True))
             if "q" in overlays and (returns := self._network.returns(state[None])) is not None:
-                shot.returns = returns[0, int(shot.q.argmax()) if shot.action is None else shot.action]
+                shot.returns = returns[
+                    0, int(shot.q.argmax()) if shot.action is None else shot.action
+                ]
                 reel.return_range = _widen(reel.return_range, shot.returns)
             if self._saliency:
                 shot.saliency = self._saliency.levels(state, picture.shape[:2])

@@ -27,7 +27,13 @@ def write_film(path: Path, runs: list[list[Clip]], options: FilmOptions) -> list
 
     def stage_at(scale: int, keep: int | None = None) -> Stage:
         theme = options.theme or ("light" if suffix in STILL else "dark")
-        return Stage(options, Painter(theme, 2 * scale if vector else scale), scale, ENCODERS[suffix].shortest, keep)
+        return Stage(
+            options,
+            Painter(theme, 2 * scale if vector else scale),
+            scale,
+            ENCODERS[suffix].shortest,
+            keep,
+        )
 
     with atomic(path) as partial:
         stage, budget = stage_at(asked), options.budget
@@ -51,17 +57,23 @@ def write_film(path: Path, runs: list[list[Clip]], options: FilmOptions) -> list
     warnings = []
     given_up = [f"lowered the scale from {asked} to {stage.scale}"] * (stage.scale < asked)
     if stage.keep:
-        given_up.append(f"shortened clips from {longest * seconds:.3g} s to {stage.keep * seconds:.3g} s")
+        given_up.append(
+            f"shortened clips from {longest * seconds:.3g} s to {stage.keep * seconds:.3g} s"
+        )
     if given_up:
         warnings.append(f"{path}: to fit {budget:,} bytes, {' and '.join(given_up)}.")
     if options.smooth and suffix not in STILL and seconds < stage.shortest - 1e-9:
         warnings.append(
-            f"{path}: holds {1 / stage.shortest:.0f} pictures a second at most, so --smooth drops some. "
+            f"{path}: holds {1 / stage.shortest:.0f} pictures a second at most, "
+            "so --smooth drops some. "
             "MP4 or WebP at --speed 1 keeps them all."
         )
     words = " ".join([options.label or "", *(f"{clip.run} {clip.progress}" for clip in clips)])
     if options.label != "none" and (missing := undrawable(words)):
-        warnings.append(f"{path}: the label's font cannot draw {' '.join(missing[:12])}. Reword it with --label.")
+        warnings.append(
+            f"{path}: the label's font cannot draw {' '.join(missing[:12])}. "
+            "Reword it with --label."
+        )
     return warnings
 
 

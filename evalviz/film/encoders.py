@@ -48,7 +48,7 @@ class Encoder(ABC):
         x, y, width, height = cv2.boundingRect(changed)
         box = np.s_[y - y % align : y + max(height, 1), x - x % align : x + max(width, 1)]
         self._previous[box] = canvas[box]
-        return x - x % align, y - y % align, canvas[box] | ~changed[box]
+        return x - x % align, y - y % align, canvas[box] | cv2.bitwise_not(changed[box])
 
 
 class Gif(Encoder):
@@ -59,7 +59,9 @@ class Gif(Encoder):
 
     def add(self, canvas: np.ndarray, seconds: float) -> None:
         if self._previous is None:
-            self.file.write(b"GIF89a" + struct.pack("<HHBBB", *canvas.shape[::-1], 0xF7, 0, 0) + bytes(768))
+            self.file.write(
+                b"GIF89a" + struct.pack("<HHBBB", *canvas.shape[::-1], 0xF7, 0, 0) + bytes(768)
+            )
             self.file.write(b"!\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00")  # loop for ever
         first = self._previous is None
         x, y, patch = self.changes(canvas)
@@ -132,14 +134,18 @@ class Mp4(Encoder):
         import av
 
         # Fast start rewrites the file by its name, so FFmpeg opens it for itself.
-        self._container = av.open(f"file:{self.file.name}", "w", format="mp4", options={"movflags": "+faststart"})
+        self._container = av.open(
+            f"file:{self.file.name}", "w", format="mp4", options={"movflags": "+faststart"}
+        )
         self._rate = Fraction(1 / seconds).limit_denominator(1001)
         while self._rate < 10:  # slow films repeat pictures, so that holds stay accurate
             self._rate *= 2
         settings = {"crf": "14", "preset": "veryfast", "tune": "animation", "threads": "2"}
         self._stream = stream = self._container.add_stream("libx264", self._rate, options=settings)
         stream.height, stream.width, stream.pix_fmt = *shape, "yuv420p"
-        stream.codec_context.colorspace = 6  # BT.601, as converted; players guess BT.709 for large films
+        stream.codec_context.colorspace = (
+            6  # BT.601, as converted; players guess BT.709 for large films
+        )
         self._convert = av.video.reformatter.VideoReformatter()
 
     def finish(self) -> None:
@@ -178,4 +184,10 @@ class Pdf(Png):
         figure.savefig(self.file, format="pdf", metadata={"CreationDate": None})
 
 
-ENCODERS: dict[str, type[Encoder]] = {".gif": Gif, ".webp": WebP, ".mp4": Mp4, ".png": Png, ".pdf": Pdf}
+ENCODERS: dict[str, type[Encoder]] = {
+    ".gif": Gif,
+    ".webp": WebP,
+    ".mp4": Mp4,
+    ".png": Png,
+    ".pdf": Pdf,
+}

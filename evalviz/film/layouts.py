@@ -37,10 +37,12 @@ class Stage:
         return reel.seconds / self.speed(reel)
 
     def speed(self, reel: Reel) -> float:
-        return self.options.speed or (1.0 if self.options.smooth else reel.step_seconds / STEP_SECONDS)
+        return self.options.speed or (
+            1.0 if self.options.smooth else reel.step_seconds / STEP_SECONDS
+        )
 
     def speed_text(self, reel: Reel) -> str:
-        return f"{round(self.speed(reel), 1 if self.speed(reel) >= 1 else 2):g}× speed"
+        return f"{round(self.speed(reel), 1 if self.speed(reel) >= 1 else 2):g}×"
 
     def count(self, reel: Reel) -> int:
         return min(reel.count, self.keep or reel.count)
@@ -49,7 +51,15 @@ class Stage:
         return picture_size(reel, self.options, self.scale, clip.recipe.observation != "vector")
 
     def tile(self, clip: Clip, reel: Reel, label: Label) -> Tile:
-        return Tile(self.paint, clip, reel, self.count(reel), self.size(clip, reel), label, self.options.overlay)
+        return Tile(
+            self.paint,
+            clip,
+            reel,
+            self.count(reel),
+            self.size(clip, reel),
+            label,
+            self.options.overlay,
+        )
 
     def canvas(self, height: int, width: int) -> np.ndarray:
         if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
@@ -75,11 +85,15 @@ def sequence(stage: Stage, clips: list[Clip]) -> Pictures:
         if (reel := clip.reel()) is None:
             continue
         width = stage.size(clip, reel)[1]
-        label = label or Label(stage.paint, stage.options.label, clips, width, stage.speed_text(reel), brief=False)
+        label = label or Label(
+            stage.paint, stage.options.label, clips, width, stage.speed_text(reel), brief=False
+        )
         tile = stage.tile(clip, reel, label)
         canvas = stage.canvas(tile.height, tile.width) if canvas is None else canvas
         tile.begin(canvas)
-        for seconds, shot in zip(stage.beats(stage.count(reel), stage.seconds(reel)), reel.shots(), strict=False):
+        for seconds, shot in zip(
+            stage.beats(stage.count(reel), stage.seconds(reel)), reel.shots(), strict=False
+        ):
             tile.note(shot)
             if seconds:
                 tile.draw(shot)
@@ -98,7 +112,9 @@ def grid(stage: Stage, runs: list[list[Clip]]) -> Pictures:
     pace = min((reel for row in rows for _, reel in row), key=lambda reel: reel.seconds)
     canvas, tiles = _arrange(stage, rows, title, stage.speed_text(pace))
     # Runs with different frame skips keep the same clock.
-    players = [_Player(tile, reel, stage.count(reel), reel.seconds / pace.seconds) for tile, reel in tiles]
+    players = [
+        _Player(tile, reel, stage.count(reel), reel.seconds / pace.seconds) for tile, reel in tiles
+    ]
     count = max(round(player.count * player.stretch) for player in players)
     for tick, seconds in enumerate(stage.beats(count, stage.seconds(pace)), 1):
         if seconds:
@@ -116,8 +132,12 @@ def sheet(stage: Stage, runs: list[list[Clip]]) -> Pictures:
     moments = [longest.count] * len(rows)
     titles = [f"{row[0][0].run} · {row[0][0].game}" for row in rows]
     if len(rows) == 1:
-        moments = sorted({math.ceil(longest.count * (i + 1) / SHEET_MOMENTS) for i in range(SHEET_MOMENTS)})
-        titles = [f"{titles[0]} · {moment * longest.seconds:.3g} s into the clip" for moment in moments]
+        moments = sorted(
+            {math.ceil(longest.count * (i + 1) / SHEET_MOMENTS) for i in range(SHEET_MOMENTS)}
+        )
+        titles = [
+            f"{titles[0]} · {moment * longest.seconds:.3g} s into the clip" for moment in moments
+        ]
         rows *= len(moments)
     canvas, tiles = _arrange(stage, rows, titles, "")
     at = [moment for moment, row in zip(moments, rows, strict=True) for _ in row]
@@ -147,7 +167,9 @@ def _rows(runs: list[list[Clip]]) -> list[Row]:
     return [row for row in rows if row]
 
 
-def _arrange(stage: Stage, rows: list[Row], titles: list[str], speed: str) -> tuple[np.ndarray, list[tuple[Tile, Reel]]]:
+def _arrange(
+    stage: Stage, rows: list[Row], titles: list[str], speed: str
+) -> tuple[np.ndarray, list[tuple[Tile, Reel]]]:
     """Each row under its title. Stages head the first row, and any row whose stages differ."""
     paint, bare = stage.paint, stage.options.label == "none"
     gap = 2 * paint.unit if bare else 2 * paint.pad
@@ -166,7 +188,9 @@ def _arrange(stage: Stage, rows: list[Row], titles: list[str], speed: str) -> tu
         above + heading * head + max(tile.height for tile in row) + (gap if bare else paint.pad)
         for above, head, row in zip(title_heights, headed, tiles, strict=True)
     ]
-    canvas = stage.canvas(edge + sum(heights) - gap * bare, 2 * edge + pitch * max(map(len, rows)) - gap)
+    canvas = stage.canvas(
+        edge + sum(heights) - gap * bare, 2 * edge + pitch * max(map(len, rows)) - gap
+    )
     placed, top = [], edge
     for i, row in enumerate(rows):
         area = canvas[top : top + heights[i], edge : canvas.shape[1] - edge]

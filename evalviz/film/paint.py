@@ -30,7 +30,9 @@ def _font_path(bold: bool) -> Path:
     """DejaVu Sans comes with matplotlib, which is found here without its slow import."""
     spec = importlib.util.find_spec("matplotlib")
     assert spec and spec.origin
-    return Path(spec.origin).parent / "mpl-data/fonts/ttf" / f"DejaVuSans{'-Bold' if bold else ''}.ttf"
+    return (
+        Path(spec.origin).parent / "mpl-data/fonts/ttf" / f"DejaVuSans{'-Bold' if bold else ''}.ttf"
+    )
 
 
 @functools.cache
@@ -46,7 +48,11 @@ def undrawable(text: str) -> list[str]:
 
     known = FT2Font(str(_font_path(False))).get_charmap()
     letters = dict.fromkeys(unicodedata.normalize("NFC", text))
-    return [c for c in letters if ord(c) > 127 and (ord(c) not in known or unicodedata.bidirectional(c) in ("R", "AL"))]
+    return [
+        c
+        for c in letters
+        if ord(c) > 127 and (ord(c) not in known or unicodedata.bidirectional(c) in ("R", "AL"))
+    ]
 
 
 @functools.lru_cache(maxsize=2048)
@@ -76,25 +82,39 @@ class Painter:
         return self.palette.slot(self.theme[name])
 
     def _shades(self, text: str, large: bool) -> np.ndarray:
-        return _lettering(text, self.large if large else self.small, large and self.unit > 1, self.unit > 1)
+        return _lettering(
+            text, self.large if large else self.small, large and self.unit > 1, self.unit > 1
+        )
 
     def width(self, text: str, large: bool = False) -> int:
         return int(self._shades(text, large).shape[1]) if text else 0
 
-    def text(self, area: np.ndarray, text: str, ink: Ink = "text", *, right: bool = False, large: bool = False) -> None:
+    def text(
+        self,
+        area: np.ndarray,
+        text: str,
+        ink: Ink = "text",
+        *,
+        right: bool = False,
+        large: bool = False,
+    ) -> None:
         """Write at the top of `area`. What does not fit loses its middle, as runs differ at the ends."""
         shown, keep = text, min(len(text), 200)
         while keep and self.width(shown, large) > area.shape[1]:
             keep -= 1
             shown = text[: keep // 2] + "…" + text[len(text) - (keep + 1) // 2 :]
         if ink not in self._ramps:
-            colours = (mix(self.theme["ground"], self.theme[ink], i / (SHADES - 1)) for i in range(SHADES))
+            colours = (
+                mix(self.theme["ground"], self.theme[ink], i / (SHADES - 1)) for i in range(SHADES)
+            )
             self._ramps[ink] = np.array([self.palette.slot(colour) for colour in colours], np.uint8)
         shades = self._shades(shown, large)[: len(area), : area.shape[1]]
         left = area.shape[1] - shades.shape[1] if right else 0
         area[: len(shades), left : left + shades.shape[1]] = self._ramps[ink].take(shades)
 
-    def pair(self, area: np.ndarray, left: str, right: str, ink: Ink = "text", *, large: bool = False) -> None:
+    def pair(
+        self, area: np.ndarray, left: str, right: str, ink: Ink = "text", *, large: bool = False
+    ) -> None:
         """One line with text at both ends. The right one is muted and never cut."""
         area[: self.large_line if large else self.line] = self.ground
         taken = self.width(right) + self.pad if right else 0
@@ -107,7 +127,9 @@ class Painter:
         area[:, : max(round(area.shape[1] * share), 1)] = self.ink(ink)
 
     def stroke(self, area: np.ndarray, points: list[tuple[int, int]], ink: Ink) -> None:
-        cv2.polylines(area, [np.array(points, np.int32)], False, (self.ink(ink),), max(self.unit // 2, 1))
+        cv2.polylines(
+            area, [np.array(points, np.int32)], False, (self.ink(ink),), max(self.unit // 2, 1)
+        )
 
     def dot(self, area: np.ndarray, x: int, y: int, radius: int, ink: Ink) -> None:
         cv2.circle(area, (x, y), radius, (self.ink(ink),), -1)

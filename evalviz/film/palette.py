@@ -44,11 +44,15 @@ class Palette:
         """An RGB picture as slots. A colour always gets the same one, so nothing shimmers."""
         if self._rgb is None:
             self._rgb = np.full(2**24, TRANSPARENT, np.uint8)
-        packed = rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8 | rgb[..., 2]
+        packed = (
+            rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8 | rgb[..., 2]
+        )
         slots = self._rgb.take(packed)
         if slots.max() == TRANSPARENT:
             values, counts = np.unique(packed[slots == TRANSPARENT], return_counts=True)
-            for count, value in sorted(zip(counts.tolist(), values.tolist(), strict=True), reverse=True):
+            for count, value in sorted(
+                zip(counts.tolist(), values.tolist(), strict=True), reverse=True
+            ):
                 colour = value >> 16, value >> 8 & 255, value & 255
                 near, distance = self._nearest(colour)
                 edge = distance <= EDGE_DISTANCE and count < EDGE_PIXELS

@@ -26,7 +26,11 @@ class Panel(ABC):
         return 4 * self.paint.line
 
     def begin(self, area: np.ndarray) -> None:
-        self.area, self.head, self.body = area, area[: self.paint.line], area[self.paint.line + self.paint.unit :]
+        self.area, self.head, self.body = (
+            area,
+            area[: self.paint.line],
+            area[self.paint.line + self.paint.unit :],
+        )
         self.paint.pair(self.head, self.title, "", "muted")
 
     def note(self, shot: Shot) -> None:  # noqa: B027
@@ -40,8 +44,8 @@ class Panel(ABC):
         paint, body = self.paint, self.body
         labels = number(high), number(low)
         margin = max(map(paint.width, labels)) + 2 * paint.unit
-        paint.text(body[:, :margin - 2 * paint.unit], labels[0], "muted", right=True)
-        paint.text(body[-paint.line :, :margin - 2 * paint.unit], labels[1], "muted", right=True)
+        paint.text(body[:, : margin - 2 * paint.unit], labels[0], "muted", right=True)
+        paint.text(body[-paint.line :, : margin - 2 * paint.unit], labels[1], "muted", right=True)
         body[:, margin] = body[-1, margin:] = paint.ink("track")
         return body[:-1, margin + 1 :]
 
@@ -64,7 +68,7 @@ class QPanel(Panel):
         paint, unit = self.paint, self.paint.unit
         names = max(map(paint.width, self.clip.actions)) + paint.pad
         largest = max(map(abs, self.reel.value_range)) + self.reel.q_spread
-        digits = 2 if largest < 100 else 0
+        digits = 3 if largest < 10 else 2 if largest < 1000 else 0
         numbers = paint.width(f"-{largest:.{digits}f}") + paint.pad
         for i, (name, value) in enumerate(zip(self.clip.actions, shot.q.tolist(), strict=True)):
             row = self.body[i * paint.line : (i + 1) * paint.line]
@@ -93,7 +97,9 @@ class ReturnsPanel(Panel):
         plot[:] = paint.ground
         edges = np.linspace(0, plot.shape[1], bins + 1).astype(int)
         for share, left, right in zip(shares / (shares.max() or 1), edges, edges[1:], strict=False):
-            plot[len(plot) - round(share * len(plot)) :, left : max(right - 1, left + 1)] = paint.ink("accent")
+            plot[len(plot) - round(share * len(plot)) :, left : max(right - 1, left + 1)] = (
+                paint.ink("accent")
+            )
         plot[-1] = paint.ink("track")
         paint.pair(self.body[-paint.line :], number(limits[0]), number(limits[1]), "muted")
 
@@ -120,14 +126,27 @@ class ValuePanel(Panel):
         if shot.q is None:
             return
         x = _scale(self._seen, 1, self.count, plot.shape[1], inset)
-        y = len(plot) - 1 - _scale(float(shot.q.max()), *self.reel.value_range, len(plot), 2 * inset)
+        y = (
+            len(plot)
+            - 1
+            - _scale(float(shot.q.max()), *self.reel.value_range, len(plot), 2 * inset)
+        )
         paint.stroke(plot, [self._last or (x, y), (x, y)], "accent")
         self._last = x, y
         if shot.reward:
-            paint.dot(plot, x, unit + 1 if shot.reward > 0 else len(plot) - inset, unit + 1, "good" if shot.reward > 0 else "bad")
+            paint.dot(
+                plot,
+                x,
+                unit + 1 if shot.reward > 0 else len(plot) - inset,
+                unit + 1,
+                "good" if shot.reward > 0 else "bad",
+            )
         if shot.died:
             for slope in (-1, 1):
-                ends = [(x + side * 2 * unit, len(plot) - inset - 1 + side * slope * 2 * unit) for side in (-1, 1)]
+                ends = [
+                    (x + side * 2 * unit, len(plot) - inset - 1 + side * slope * 2 * unit)
+                    for side in (-1, 1)
+                ]
                 paint.stroke(plot, ends, "bad")
 
     def draw(self, shot: Shot) -> None:
@@ -176,7 +195,9 @@ class InputPanel(Panel):
         super().begin(area)
         step = 256 // GREYS
         greys = [round(level // step * 255 / (GREYS - 1)) for level in range(256)]
-        self._greys = np.array([self.paint.palette.slot((grey, grey, grey)) for grey in greys], np.uint8)
+        self._greys = np.array(
+            [self.paint.palette.slot((grey, grey, grey)) for grey in greys], np.uint8
+        )
 
     def draw(self, shot: Shot) -> None:
         if shot.state is None:
@@ -187,14 +208,23 @@ class InputPanel(Panel):
         count, rows, columns = self._cell(self.body.shape[1])
         for i, frame in enumerate(state[:count]):
             top, left = i // 2 * (rows + gap), i % 2 * (columns + gap)
-            zoomed = cv2.resize(self._greys.take(frame), (columns, rows), interpolation=cv2.INTER_NEAREST)
+            zoomed = cv2.resize(
+                self._greys.take(frame), (columns, rows), interpolation=cv2.INTER_NEAREST
+            )
             self.body[top : top + rows, left : left + columns] = zoomed
 
 
-PANELS: dict[str, type[Panel]] = {"q": QPanel, "value": ValuePanel, "curve": CurvePanel, "input": InputPanel}
+PANELS: dict[str, type[Panel]] = {
+    "q": QPanel,
+    "value": ValuePanel,
+    "curve": CurvePanel,
+    "input": InputPanel,
+}
 
 
-def panels_for(overlays: tuple[str, ...], paint: Painter, clip: Clip, reel: Reel, count: int) -> list[Panel]:
+def panels_for(
+    overlays: tuple[str, ...], paint: Painter, clip: Clip, reel: Reel, count: int
+) -> list[Panel]:
     kinds = []
     for name in dict.fromkeys(overlays):
         kinds += [PANELS[name]] if name in PANELS else []

@@ -26,7 +26,9 @@ class Saliency:
             torch.set_num_threads(1)
             interpreter, noise = on_torch(network.graph, "cpu"), torch.zeros(1, network.noise_size)
             self._forward = lambda x: interpreter.run(x, noise)[network.graph.q]
-        elif method == "gradient" and isinstance(network, ModuleNetwork) and recipe.head == "scalar":
+        elif (
+            method == "gradient" and isinstance(network, ModuleNetwork) and recipe.head == "scalar"
+        ):
             self._forward = lambda x: network.module((x - recipe.offset) / recipe.scale)
 
     def on_screen(self, state: np.ndarray, screen: tuple[int, int]) -> np.ndarray:
@@ -57,11 +59,15 @@ class Saliency:
 
         def bumps(side: int) -> np.ndarray:
             centres = np.arange(PATCH_STRIDE / 2, side, PATCH_STRIDE)[:, None]
-            return np.exp(-((np.arange(side) - centres) ** 2) / (2 * PATCH_RADIUS**2)).astype(np.float32)
+            return np.exp(-((np.arange(side) - centres) ** 2) / (2 * PATCH_RADIUS**2)).astype(
+                np.float32
+            )
 
         own, across = self._network.q(state[None]), bumps(width)[:, None, None, :]
         rows = []
         for down in bumps(height):
             blurred = np.rint(sharp + change * down[:, None] * across).astype(state.dtype)
             rows.append(((self._network.q(blurred) - own) ** 2).sum(1))
-        return cv2.resize(np.array(rows, np.float32), (width, height), interpolation=cv2.INTER_LINEAR)
+        return cv2.resize(
+            np.array(rows, np.float32), (width, height), interpolation=cv2.INTER_LINEAR
+        )

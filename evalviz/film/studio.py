@@ -40,7 +40,9 @@ def check_film(path: Path, runs: Sequence[Run], options: FilmOptions) -> None:
     for run in runs:
         episodes, overlays = run.options.episodes, set(options.overlay)
         if episodes and isinstance(options.show, int) and options.show >= episodes:
-            raise UsageError(f"--show {options.show}: games count from 0 to {episodes - 1}. Raise --episodes.")
+            raise UsageError(
+                f"--show {options.show}: games count from 0 to {episodes - 1}. Raise --episodes."
+            )
         if not episodes and (isinstance(options.show, str) or "curve" in overlays):
             raise UsageError("--show and --overlay curve need scores. Raise --episodes from 0.")
         if options.needs_network and run.chosen[0].sha256 == RANDOM:
@@ -65,19 +67,36 @@ def make_film(
     """
     shared = _typical_start(cast) if together(path, options) and options.show is None else None
     cast = [
-        (run, replace(result, checkpoints=tuple(replace(c, filmed=_choose(c, options, shared)) for c in result.checkpoints)))
+        (
+            run,
+            replace(
+                result,
+                checkpoints=tuple(
+                    replace(c, filmed=_choose(c, options, shared)) for c in result.checkpoints
+                ),
+            ),
+        )
         for run, result in cast
     ]
     takes = [(run, checkpoint) for run, result in cast for checkpoint in result.checkpoints]
     if not takes:
         return None
     with tempfile.TemporaryDirectory(prefix="evalviz-", ignore_cleanup_errors=True) as scratch:
-        shoots = (_shoot(context, *take, options, os.path.join(scratch, str(i))) for i, take in enumerate(takes))
+        shoots = (
+            _shoot(context, *take, options, os.path.join(scratch, str(i)))
+            for i, take in enumerate(takes)
+        )
         context.progress.start(f"Filming {path.name}", len(takes))
         with contextlib.closing(context.local.run(shoots)) as results:
             reels = _Reels(context, results)
-            slots = (functools.partial(reels.wait, os.path.join(scratch, str(i))) for i in range(len(takes)))
-            runs = [[_clip(run, result, c, next(slots), wording) for c in result.checkpoints] for run, result in cast]
+            slots = (
+                functools.partial(reels.wait, os.path.join(scratch, str(i)))
+                for i in range(len(takes))
+            )
+            runs = [
+                [_clip(run, result, c, next(slots), wording) for c in result.checkpoints]
+                for run, result in cast
+            ]
             try:
                 context.warnings += write_film(path, [clips for clips in runs if clips], options)
             except NothingToFilm:
@@ -91,7 +110,9 @@ def make_film(
 class _Reels:
     """Hands out reels as the workers finish them, so that drawing overlaps with shooting."""
 
-    def __init__(self, context: Context, results: Iterator[list[tuple[Shoot, Reel | Failure]]]) -> None:
+    def __init__(
+        self, context: Context, results: Iterator[list[tuple[Shoot, Reel | Failure]]]
+    ) -> None:
         self._context, self._results = context, results
         self._done: dict[str, Reel | None] = {}
 
@@ -111,23 +132,38 @@ def _choose(checkpoint: CheckpointResult, options: FilmOptions, shared: int | No
     if shared is not None or not checkpoint.returns:
         return shared or 0
     ranked = sorted(range(len(checkpoint.returns)), key=checkpoint.returns.__getitem__)
-    return {"worst": ranked[0], "best": ranked[-1]}.get(options.show or "", ranked[(len(ranked) - 1) // 2])
+    return {"worst": ranked[0], "best": ranked[-1]}.get(
+        options.show or "", ranked[(len(ranked) - 1) // 2]
+    )
 
 
 def _typical_start(cast: Cast) -> int:
     """The one game number whose scores lie nearest to every checkpoint's median."""
     scored = [c for _, result in cast for c in result.checkpoints if c.returns]
     games = range(min((len(c.returns) for c in scored), default=1))
-    return min(games, key=lambda i: sum(abs(c.returns[i] - statistics.median(c.returns)) / (c.std or 1) for c in scored))
+    return min(
+        games,
+        key=lambda i: sum(
+            abs(c.returns[i] - statistics.median(c.returns)) / (c.std or 1) for c in scored
+        ),
+    )
 
 
-def _shoot(context: Context, run: Run, checkpoint: CheckpointResult, options: FilmOptions, path: str) -> Shoot:
+def _shoot(
+    context: Context, run: Run, checkpoint: CheckpointResult, options: FilmOptions, path: str
+) -> Shoot:
     agent, seed, index = run.agent(checkpoint), run.options.seed, checkpoint.filmed or 0
     episode = context.store.episode(agent.setup.key, seed, index) if checkpoint.returns else None
     return Shoot(agent, episode, seed, index, options, path)
 
 
-def _clip(run: Run, result: SeriesResult, checkpoint: CheckpointResult, reel: functools.partial[Reel | None], wording: str | None) -> Clip:
+def _clip(
+    run: Run,
+    result: SeriesResult,
+    checkpoint: CheckpointResult,
+    reel: functools.partial[Reel | None],
+    wording: str | None,
+) -> Clip:
     every = run.series.checkpoints
     positions = dict(zip((c.path for c in every), progress_axis(every)[0], strict=True))
 
@@ -137,8 +173,12 @@ def _clip(run: Run, result: SeriesResult, checkpoint: CheckpointResult, reel: fu
     game = run.game.label
     return Clip(
         run=run.name,
-        game=game.replace("_", " ").title().replace("Mode", "mode").replace("Diff", "diff") if run.game.atari else game,
-        progress=wording.format(step=checkpoint.step) if wording and checkpoint.step is not None else checkpoint.label,
+        game=game.replace("_", " ").title().replace("Mode", "mode").replace("Diff", "diff")
+        if run.game.atari
+        else game,
+        progress=wording.format(step=checkpoint.step)
+        if wording and checkpoint.step is not None
+        else checkpoint.label,
         step=checkpoint.step,
         share=place(checkpoint),
         mean=checkpoint.mean,

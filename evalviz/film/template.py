@@ -16,13 +16,17 @@ def check_template(template: str) -> None:
     try:
         parts = list(string.Formatter().parse(template))
     except ValueError as error:
-        raise UsageError(f"--label {template!r}: {error}. Write a brace twice to show it.") from error
+        raise UsageError(
+            f"--label {template!r}: {error}. Write a brace twice to show it."
+        ) from error
     for _, name, spec, conversion in parts:
         if name is not None and name not in FIELDS:
             hint = suggest(name, FIELDS) or f" Choose from {', '.join(FIELDS)}."
             raise UsageError(f"--label has an unknown field {{{name}}}.{hint}")
         if conversion or (spec and (name not in NUMBERS or not _NUMBER_FORMAT.fullmatch(spec))):
-            raise UsageError(f"--label cannot format {{{name}}} so. Numbers take forms like {{mean:.2f}}.")
+            raise UsageError(
+                f"--label cannot format {{{name}}} so. Numbers take forms like {{mean:.2f}}."
+            )
 
 
 def fill(template: str, values: Mapping[str, str | float | None]) -> str:

@@ -19,10 +19,20 @@ TINT, TINT_SHARES = (0, 229, 255), (0.22, 0.42, 0.62)  # for each level of salie
 class Label:
     """The bar under a picture. In a grid the headings name the run and stage, so it is `brief`."""
 
-    def __init__(self, paint: Painter, template: str | None, clips: list[Clip], width: int, speed: str, brief: bool) -> None:
+    def __init__(
+        self,
+        paint: Painter,
+        template: str | None,
+        clips: list[Clip],
+        width: int,
+        speed: str,
+        brief: bool,
+    ) -> None:
         self.paint, self.speed, self.brief = paint, speed, brief
         self.inset = 0 if brief else paint.pad
-        self.lines = _wrap(template, paint, clips, width - 2 * self.inset, speed) if template else None
+        self.lines = (
+            _wrap(template, paint, clips, width - 2 * self.inset, speed) if template else None
+        )
         if template == "none":
             self.height = 0
         elif self.lines:
@@ -30,7 +40,9 @@ class Label:
         elif brief:
             self.height = paint.line + paint.pad
         else:
-            self.height = 2 * paint.line + paint.large_line + 7 * paint.unit + 2 * paint.pad - paint.unit
+            self.height = (
+                2 * paint.line + paint.large_line + 7 * paint.unit + 2 * paint.pad - paint.unit
+            )
 
     def draw(self, area: np.ndarray, clip: Clip, shot: Shot) -> None:
         if not self.height:
@@ -76,7 +88,16 @@ def picture_size(reel: Reel, options: FilmOptions, scale: int, atari: bool) -> t
 
 
 class Tile:
-    def __init__(self, paint: Painter, clip: Clip, reel: Reel, count: int, picture: tuple[int, int], label: Label, overlays: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        paint: Painter,
+        clip: Clip,
+        reel: Reel,
+        count: int,
+        picture: tuple[int, int],
+        label: Label,
+        overlays: tuple[str, ...],
+    ) -> None:
         self.paint, self.clip, self.label, self._picture = paint, clip, label, picture
         self._columns = self._pack(panels_for(overlays, paint, clip, reel, count))
         self._panels = [panel for column in self._columns for panel, _ in column]
@@ -98,7 +119,12 @@ class Tile:
         room = self._picture[0] + self.label.height - paint.pad
         columns: list[list[tuple[Panel, int]]] = []
         for panel in panels:
-            height = panel.height(self._panel_width - 2 * paint.pad) + paint.line + paint.unit + paint.pad
+            height = (
+                panel.height(self._panel_width - 2 * paint.pad)
+                + paint.line
+                + paint.unit
+                + paint.pad
+            )
             column = next((c for c in columns if sum(h for _, h in c) + height <= room), None)
             if column is None:
                 columns.append(column := [])
@@ -112,11 +138,16 @@ class Tile:
     def begin(self, area: np.ndarray) -> None:
         (height, width), pad = self._picture, self.paint.pad
         area[:] = self.paint.ground
-        self._screen, self._bar = area[:height, :width], area[height : height + self.label.height, :width]
+        self._screen, self._bar = (
+            area[:height, :width],
+            area[height : height + self.label.height, :width],
+        )
         for i, column in enumerate(self._columns):
             top, left = pad, width + i * self._panel_width
             for panel, size in column:
-                panel.begin(area[top : top + size - pad, left + pad : left + self._panel_width - pad])
+                panel.begin(
+                    area[top : top + size - pad, left + pad : left + self._panel_width - pad]
+                )
                 top += size
 
     def note(self, shot: Shot) -> None:
@@ -124,7 +155,9 @@ class Tile:
         for index, colour in shot.colours.items():
             self._slots[:, index] = palette.slot(colour, game=True)
             if self._tinted:
-                self._slots[1:, index] = [palette.slot(mix(colour, TINT, share)) for share in TINT_SHARES]
+                self._slots[1:, index] = [
+                    palette.slot(mix(colour, TINT, share)) for share in TINT_SHARES
+                ]
         if shot.saliency is not None:
             self._saliency = shot.saliency
         for panel in self._panels:
@@ -138,7 +171,9 @@ class Tile:
         else:
             picture = self._slots[self._saliency, shot.picture]
         if picture.shape != self._picture:
-            picture = cv2.resize(picture, self._picture[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+            picture = cv2.resize(
+                picture, self._picture[::-1], interpolation=cv2.INTER_NEAREST_EXACT
+            )
         self._screen[:] = picture
         if (said := (shot.score, shot.lives, shot.over)) != self._said:
             self._said = said

@@ -156,11 +156,17 @@ def vector_spaces(name: str) -> tuple[int, int]:
 
     with make_env(name) as env:
         if not isinstance(env.action_space, spaces.Discrete) or env.action_space.n > 255:
-            raise UsageError(f"{name}: needs discrete actions, 255 at most, to be played by Q values.")
+            raise UsageError(
+                f"{name}: needs discrete actions, 255 at most, to be played by Q values."
+            )
         return spaces.flatdim(env.observation_space), int(env.action_space.n)
 
 
 def _registry() -> dict[str, Any]:
     import gymnasium
 
-    return {key: spec for key, spec in gymnasium.registry.items() if "ale_py" not in str(spec.entry_point)}
+    return {
+        key: spec
+        for key, spec in gymnasium.registry.items()
+        if "ale_py" not in str(spec.entry_point)
+    }

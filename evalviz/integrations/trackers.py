@@ -35,7 +35,9 @@ class Tracker(ABC):
     def open(self, series: SeriesResult) -> Any: ...
 
     @abstractmethod
-    def scores(self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool) -> None: ...
+    def scores(
+        self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool
+    ) -> None: ...
 
     @abstractmethod
     def film(self, series: SeriesResult, path: Path, step: int) -> None: ...
@@ -59,11 +61,19 @@ class TensorBoard(Tracker):
     def _write(self, series: SeriesResult, step: int, values: list[dict[str, Any]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        self.run(series).add_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
+        self.run(series).add_event(
+            Event(wall_time=time.time(), step=step, summary={"value": values})
+        )
         self.run(series).flush()
 
-    def scores(self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool) -> None:
-        self._write(series, step, [{"tag": k, "simple_value": v} for k, v in self.metrics(checkpoint).items()])
+    def scores(
+        self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool
+    ) -> None:
+        self._write(
+            series,
+            step,
+            [{"tag": k, "simple_value": v} for k, v in self.metrics(checkpoint).items()],
+        )
 
     def film(self, series: SeriesResult, path: Path, step: int) -> None:
         data = path.read_bytes()
@@ -85,10 +95,19 @@ class WeightsAndBiases(Tracker):
 
     def open(self, series: SeriesResult) -> Any:
         self.folder.mkdir(parents=True, exist_ok=True)
-        config = {key: getattr(series, key) for key in ("algorithm", "game", "train_seed", "protocol", "recipe")}
+        config = {
+            key: getattr(series, key)
+            for key in ("algorithm", "game", "train_seed", "protocol", "recipe")
+        }
         project = os.environ.get("WANDB_PROJECT", "evalviz")
         try:
-            run = self._wandb.init(project=project, name=series.name, dir=self.folder, config=config, reinit="create_new")
+            run = self._wandb.init(
+                project=project,
+                name=series.name,
+                dir=self.folder,
+                config=config,
+                reinit="create_new",
+            )
         except self._wandb.Error as error:
             raise EvalvizError(
                 f"Weights & Biases: {one_line(error)} Run `wandb login`, or set WANDB_MODE=offline."
@@ -97,16 +116,24 @@ class WeightsAndBiases(Tracker):
         run.define_metric("eval/*", step_metric="training_step")
         return run
 
-    def scores(self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool) -> None:
+    def scores(
+        self, series: SeriesResult, checkpoint: CheckpointResult, step: int, upload: bool
+    ) -> None:
         run = self.run(series)
         run.log({"training_step": step, **self.metrics(checkpoint)})
         if upload and os.path.isfile(checkpoint.path):
-            artifact = self._wandb.Artifact(f"checkpoint-{run.id}", "model", metadata={"step": step, "sha256": checkpoint.sha256})
+            artifact = self._wandb.Artifact(
+                f"checkpoint-{run.id}",
+                "model",
+                metadata={"step": step, "sha256": checkpoint.sha256},
+            )
             artifact.add_file(checkpoint.path)
             run.log_artifact(artifact, aliases=[f"step-{step}"])
 
     def film(self, series: SeriesResult, path: Path, step: int) -> None:
-        self.run(series).log({"training_step": step, "eval/film": self._wandb.Video(str(path), format="gif")})
+        self.run(series).log(
+            {"training_step": step, "eval/film": self._wandb.Video(str(path), format="gif")}
+        )
 
     def close(self) -> None:
         for run in self.runs.values():

@@ -32,7 +32,10 @@ UNDATED = {".pdf": {"CreationDate": None}, ".svg": {"Date": None}}
 
 
 def line_style(index: int) -> dict[str, Any]:
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index // len(COLOURS) % len(DASHES)]}
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "linestyle": DASHES[index // len(COLOURS) % len(DASHES)],
+    }
 
 
 @contextmanager

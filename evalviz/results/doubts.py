@@ -44,7 +44,11 @@ def doubts(scored: Scored, game: Game, random_score: float | None, baseline: boo
 
 def _repeats(scored: Scored) -> list[str]:
     counts = [(c, len({o.digest for o in outcomes}), len(outcomes)) for c, outcomes in scored]
-    repeated = [f"{c.label} ({distinct} distinct of {total})" for c, distinct, total in counts if distinct < total]
+    repeated = [
+        f"{c.label} ({distinct} distinct of {total})"
+        for c, distinct, total in counts
+        if distinct < total
+    ]
     if not repeated:
         return []
     return [
@@ -62,7 +66,9 @@ def _flagged(scored: Scored, test: Callable[[Outcome], bool], what: str, meaning
     return [f"games {what}: {listing(hits)}. {meaning}"] if hits else []
 
 
-def _random_level(last: Checkpoint, outcomes: Sequence[Outcome], game: Game, random_score: float | None) -> list[str]:
+def _random_level(
+    last: Checkpoint, outcomes: Sequence[Outcome], game: Game, random_score: float | None
+) -> list[str]:
     mean = statistics.fmean(outcome.score for outcome in outcomes)
     level = normalise(mean, Game(game.name))
     if level is not None:
@@ -101,9 +107,17 @@ def split_by_noops(outcomes: Sequence[Outcome]) -> str | None:
         means = {rest: statistics.fmean(group) for rest, group in sorted(groups.items())}
         within = math.fsum((s - means[rest]) ** 2 for rest, group in groups.items() for s in group)
         # An upper bound on the F test's p value, near enough for so few groups.
-        chance = (within / total) ** ((len(scores) - period) / 2) * len(scores) ** ((period - 3) / 2)
+        chance = (within / total) ** ((len(scores) - period) / 2) * len(scores) ** (
+            (period - 3) / 2
+        )
         wide = max(means.values()) - min(means.values()) > 0.5 * max(map(abs, means.values()))
         if wide and within < 0.4 * total and chance < 0.005:
-            names = ["an even number", "an odd number"] if period == 2 else [f"{period}n+{r}" for r in means]
-            return ", ".join(f"{number(m)} after {name}" for m, name in zip(means.values(), names, strict=True))
+            names = (
+                ["an even number", "an odd number"]
+                if period == 2
+                else [f"{period}n+{r}" for r in means]
+            )
+            return ", ".join(
+                f"{number(m)} after {name}" for m, name in zip(means.values(), names, strict=True)
+            )
     return None

@@ -51,7 +51,9 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_runs(store: Store) -> list[StoredRun]:
     rows = store.query("SELECT body FROM runs")
-    return sorted((store.decode(body, StoredRun) for (body,) in rows), key=lambda run: (run.name, run.id))
+    return sorted(
+        (store.decode(body, StoredRun) for (body,) in rows), key=lambda run: (run.name, run.id)
+    )
 
 
 def record_runs(store: Store, runs: list[StoredRun]) -> None:
@@ -78,7 +80,9 @@ def record_runs(store: Store, runs: list[StoredRun]) -> None:
 
 
 def _write(store: Store, run: StoredRun) -> None:
-    store.query("INSERT OR REPLACE INTO runs VALUES (?, ?)", run.id, msgspec.json.encode(run).decode())
+    store.query(
+        "INSERT OR REPLACE INTO runs VALUES (?, ?)", run.id, msgspec.json.encode(run).decode()
+    )
 
 
 def combine(old: StoredRun, new: StoredRun) -> StoredRun:
@@ -93,8 +97,12 @@ def combine(old: StoredRun, new: StoredRun) -> StoredRun:
     for point in new.points:
         earlier = points.pop(spot(point), point)
         same = (earlier.setup, earlier.seed) == (point.setup, point.seed)
-        points[spot(point)] = replace(point, episodes=max(point.episodes, earlier.episodes if same else 0))
-    ordered = sorted(points.values(), key=lambda p: (p.checkpoint.step is None, p.checkpoint.step or 0))
+        points[spot(point)] = replace(
+            point, episodes=max(point.episodes, earlier.episodes if same else 0)
+        )
+    ordered = sorted(
+        points.values(), key=lambda p: (p.checkpoint.step is None, p.checkpoint.step or 0)
+    )
     unchanged = {point.setup for point in ordered} == {point.setup for point in old.points}
     return replace(new, points=tuple(ordered), best=new.best or (old.best if unchanged else None))
 
@@ -105,7 +113,8 @@ def merge_into(target: Store, source: Store) -> int:
     with target.transaction() as db:
         for row in source.rows("episodes"):
             known = target.query(
-                "SELECT score, digest FROM episodes WHERE setup = ? AND seed = ? AND idx = ?", *row[:3]
+                "SELECT score, digest FROM episodes WHERE setup = ? AND seed = ? AND idx = ?",
+                *row[:3],
             )
             if known and known[0] != (row[3], row[10]):
                 raise EvalvizError(
@@ -138,15 +147,33 @@ def episode_rows(store: Store) -> Iterator[tuple[Any, ...]]:
     for run in read_runs(store):
         for point in run.points:
             owners.setdefault(point.setup, []).append((run, point.checkpoint))
-    for key in dict.fromkeys([*owners, *(key for (key,) in store.query("SELECT key FROM setups ORDER BY key"))]):
+    for key in dict.fromkeys(
+        [*owners, *(key for (key,) in store.query("SELECT key FROM setups ORDER BY key"))]
+    ):
         for (body,) in store.query("SELECT body FROM setups WHERE key = ?", key):
             setup = store.decode(body, Setup)
             rules = setup.protocol.name, *msgspec.structs.astuple(setup.protocol), key
-            games = store.query(f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? ORDER BY seed, idx", key)
+            games = store.query(
+                f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? ORDER BY seed, idx", key
+            )
             labels: list[tuple[Any, ...]] = [
-                (r.name, r.algorithm, r.game.label, r.train_seed, c.path, c.step, c.unit, c.agent_steps)
+                (
+                    r.name,
+                    r.algorithm,
+                    r.game.label,
+                    r.train_seed,
+                    c.path,
+                    c.step,
+                    c.unit,
+                    c.agent_steps,
+                )
                 for r, c in owners.get(key, [])
             ] or [(None, None, setup.game.label, None, None, None, None, None)]
             for label in labels:
                 for row in games:
-                    yield (*label, setup.weights, *rules, *msgspec.structs.astuple(store.outcome(row)))
+                    yield (
+                        *label,
+                        setup.weights,
+                        *rules,
+                        *msgspec.structs.astuple(store.outcome(row)),
+                    )

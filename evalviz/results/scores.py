@@ -16,7 +16,9 @@ REFERENCE = "dqn_zoo's human and random scores (no-op starts, 108,000 frames)"
 def baselines() -> dict[str, tuple[float, float]]:
     """Random and human score by game."""
     lines = resources.files(__package__).joinpath("human_random.csv").read_text().splitlines()
-    return {row["game"]: (float(row["random"]), float(row["human"])) for row in csv.DictReader(lines)}
+    return {
+        row["game"]: (float(row["random"]), float(row["human"])) for row in csv.DictReader(lines)
+    }
 
 
 def normalise(score: float, game: Game) -> float | None:
@@ -46,5 +48,8 @@ def t_interval(values: Sequence[float]) -> tuple[float, float] | None:
     deviation = spread(values)
     if deviation is None:
         return None
-    mean, half = statistics.fmean(values), t_multiplier(len(values) - 1) * deviation / math.sqrt(len(values))
+    mean, half = (
+        statistics.fmean(values),
+        t_multiplier(len(values) - 1) * deviation / math.sqrt(len(values)),
+    )
     return mean - half, mean + half

@@ -63,7 +63,9 @@ class Store:
         if self.query("PRAGMA application_id")[0][0] != APPLICATION_ID:
             raise EvalvizError(f"{self.path}: is not an evalviz store. Name another file.")
         if (version := self.query("PRAGMA user_version")[0][0]) != STORE_FORMAT:
-            raise EvalvizError(f"{self.path}: has store format {version}. Upgrade evalviz to open it.")
+            raise EvalvizError(
+                f"{self.path}: has store format {version}. Upgrade evalviz to open it."
+            )
 
     def __enter__(self) -> "Store":
         return self
@@ -82,11 +84,18 @@ class Store:
         except (sqlite3.Error, zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
             code = getattr(error, "sqlite_errorname", "")
             if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-                advice = "cannot be written ({}). Free some disk space and rerun; earlier games are kept."
+                advice = (
+                    "cannot be written ({}). Free some disk space and rerun; "
+                    "earlier games are kept."
+                )
             elif code.startswith(("SQLITE_BUSY", "SQLITE_READONLY", "SQLITE_CANTOPEN")):
-                advice = "cannot be written ({}). Check its rights and other users, or pass --store."
+                advice = (
+                    "cannot be written ({}). Check its rights and other users, or pass --store."
+                )
             else:
-                advice = "is damaged or not a store ({}). It was left as it is; pass another --store."
+                advice = (
+                    "is damaged or not a store ({}). It was left as it is; pass another --store."
+                )
             raise EvalvizError(f"{self.path}: {advice.format(one_line(error))}") from error
 
     @contextmanager
@@ -115,30 +124,41 @@ class Store:
                 db.execute("INSERT OR IGNORE INTO setups VALUES (?, ?)", (key, body))
                 record = msgspec.msgpack.encode((episode.actions, episode.rewards, episode.deaths))
                 row = (key, *msgspec.structs.astuple(episode.outcome), zlib.compress(record))
-                db.execute(f"INSERT OR REPLACE INTO episodes VALUES ({','.join('?' * len(row))})", row)
+                db.execute(
+                    f"INSERT OR REPLACE INTO episodes VALUES ({','.join('?' * len(row))})", row
+                )
             self.flush()
+
+    def setup(self, key: str) -> Setup:
+        return self.decode(self.query("SELECT body FROM setups WHERE key = ?", key)[0][0], Setup)
 
     def outcomes(self, key: str, seed: int, count: int) -> list[Outcome]:
         """Those of the first `count` games that are stored, in order."""
         rows = self.query(
-            f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? AND seed = ? AND idx < ? ORDER BY idx",
+            f"SELECT {OUTCOME_COLUMNS} FROM "
+            "episodes WHERE setup = ? " "AND seed = ? AND idx < ? ORDER BY idx",
             key, seed, count,
         )  # fmt: skip
         return [self.outcome(row) for row in rows]
 
     def outcome(self, row: tuple[Any, ...]) -> Outcome:
         with self._guard():
-            return msgspec.convert(dict(zip(Outcome.__struct_fields__, row, strict=True)), Outcome, strict=False)
+            return msgspec.convert(
+                dict(zip(Outcome.__struct_fields__, row, strict=True)), Outcome, strict=False
+            )
 
     def episode(self, key: str, seed: int, index: int) -> Episode:
         [(*row, record)] = self.query(
-            f"SELECT {OUTCOME_COLUMNS}, record FROM episodes WHERE setup = ? AND seed = ? AND idx = ?",
+            f"SELECT {OUTCOME_COLUMNS}, " "record FROM episodes WHERE setup = ? "
+            "AND seed = ? AND idx = ?",
             key, seed, index,
         )  # fmt: skip
         with self._guard():
             shape = tuple[bytes, tuple[tuple[int, float], ...], tuple[int, ...]]
             actions, rewards, deaths = msgspec.msgpack.decode(zlib.decompress(record), type=shape)
-        return Episode(outcome=self.outcome(tuple(row)), actions=actions, rewards=rewards, deaths=deaths)
+        return Episode(
+            outcome=self.outcome(tuple(row)), actions=actions, rewards=rewards, deaths=deaths
+        )
 
     def recall(self, kind: str, key: str, shape: type[T]) -> T | None:
         if (kind, key) in self._pending:

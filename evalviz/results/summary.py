@@ -152,4 +152,6 @@ def progress_axis(checkpoints: Sequence[Checkpoint]) -> tuple[list[float], str]:
     if len(set(steps)) < len(checkpoints):
         return [float(i + 1) for i in range(len(checkpoints))], "checkpoint, in order"
     unit = checkpoints[0].unit
-    return [float(step) for step in steps], f"training {unit}" if unit else "number in the file name"
+    return [
+        float(step) for step in steps
+    ], f"training {unit}" if unit else "number in the file name"

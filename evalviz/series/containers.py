@@ -117,7 +117,10 @@ def _zip(data: bytes) -> Container:
     names = set(archive.namelist())
     if {"policy.pth", "data"} <= names:
         inner = archive.read("policy.pth")
-        if sniff(inner[:64]) == "zip" and "policy.pth" in zipfile.ZipFile(io.BytesIO(inner)).namelist():
+        if (
+            sniff(inner[:64]) == "zip"
+            and "policy.pth" in zipfile.ZipFile(io.BytesIO(inner)).namelist()
+        ):
             raise ValueError("an archive inside itself")
         notes = _sb3_notes(json.loads(archive.read("data")))
         return Container("stable-baselines3", open_container(inner).tree, notes)
@@ -135,7 +138,9 @@ def _zip(data: bytes) -> Container:
 
 def _sb3_notes(data: dict[str, Any]) -> dict[str, Any]:
     """The readable half of the archive's settings; the pickled half is never touched."""
-    notes = {key: value for key, value in data.items() if isinstance(value, int | float)}
+    notes: dict[str, Any] = {
+        key: value for key, value in data.items() if isinstance(value, int | float)
+    }
     for key, value in (data.get("policy_kwargs") or {}).items():
         text = str(value)
         simple = re.fullmatch(r"True|False|[0-9]{1,9}", text)

@@ -50,7 +50,13 @@ def checkpoint_files(source: str) -> list[str]:
         return [os.path.normpath(source)]
     if not os.path.isdir(source) and not re.search(r"[*?\[]", source):
         raise EvalvizError(f"{source}: no such file or folder. Check the path.")
-    matches = [source] if os.path.isdir(source) else glob.glob(source, recursive=True)
+    return checkpoints_among(
+        [source] if os.path.isdir(source) else glob.glob(source, recursive=True)
+    )
+
+
+def checkpoints_among(matches: Sequence[str]) -> list[str]:
+    """The checkpoints in some files and folders."""
     files = dict.fromkeys(os.path.normpath(file) for match in matches for file in _walk(match))
     found = [file for file in files if _is_candidate(file)]
     plain = {os.path.dirname(file) for file in found if not _is_companion(file)}
@@ -64,12 +70,16 @@ def _walk(root: str) -> Iterator[str]:
     for folder, folders, files in os.walk(root, followlinks=True):
         count += len(files) + 1
         if count > MAX_FILES:
-            raise EvalvizError(f"{root}: holds over {MAX_FILES:,} files. Point at a narrower folder.")
+            raise EvalvizError(
+                f"{root}: holds over {MAX_FILES:,} files. Point at a narrower folder."
+            )
         if (real := os.path.realpath(folder)) in seen:  # a link back into the tree
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if name[0] != "." and name not in SKIPPED_FOLDERS)
+        folders[:] = sorted(
+            name for name in folders if name[0] != "." and name not in SKIPPED_FOLDERS
+        )
         yield from (os.path.join(folder, file) for file in files)
 
 

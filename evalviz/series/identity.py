@@ -39,6 +39,8 @@ def _without_game_or_seed(folder: str) -> str:
     for length in range(min(len(tokens), 5), 0, -1):
         for i in range(len(tokens) - length + 1):
             span = "".join(tokens[i : i + length])
-            if atari_id(span) or re.sub(r"v[0-9]$", "", span.lower()) in map(str.lower, VECTOR_ACTIONS):
+            if atari_id(span) or re.sub(r"v[0-9]$", "", span.lower()) in map(
+                str.lower, VECTOR_ACTIONS
+            ):
                 return "_".join(tokens[:i] + tokens[i + length :])
     return "_".join(tokens)

@@ -114,8 +114,10 @@ def _parse(path: str) -> _Name:
         vocabulary = set(words(" ".join(around)))
         named = bool(vocabulary) and vocabulary <= SAVE_WORDS | set(UNIT_LABELS) | {"global"}
         # A bare 0, 1 or 42 is a seed far more often than a step.
-        if len(above) == 1 and _could_be_step(above[0]) and (
-            named or (not vocabulary and above[0].value >= 5000)
+        if (
+            len(above) == 1
+            and _could_be_step(above[0])
+            and (named or (not vocabulary and above[0].value >= 5000))
         ):
             return _Name(path, str(file.parent.parent), ("", "/" + stem(file.name)), above)
     return _Name(path, str(file.parent), texts, numbers)
@@ -182,7 +184,9 @@ def _runs(names: list[_Name]) -> list[Series]:
 
     # Seeds and settings tell runs apart; so does any other number, where steps would collide.
     apart = [i for i in varying if i != step and meanings[i] == "run"]
-    keys = [tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names]
+    keys = [
+        tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names
+    ]
     if len(set(keys)) < len(keys):
         apart = [i for i in varying if i != order and meanings[i] not in ("score", *units)]
     runs: dict[tuple[float, ...], list[_Name]] = defaultdict(list)
@@ -190,13 +194,17 @@ def _runs(names: list[_Name]) -> list[Series]:
         runs[tuple(name.numbers[i].value for i in apart)].append(name)
 
     unit = meanings[step] if step is not None and meanings[step] in units else None
-    moving = {i for i in range(len(columns)) if i == order or meanings[i] in ("score", "time", *units)}
+    moving = {
+        i for i in range(len(columns)) if i == order or meanings[i] in ("score", "time", *units)
+    }
     moving |= set(varying) - set(apart)
     series = []
     for run in runs.values():
         run.sort(key=lambda n: (0 if order is None else n.numbers[order].value, natural(n.path)))
         marks = ["*" if i in moving else f"{n.value:.12g}" for i, n in enumerate(run[0].numbers)]
-        pattern = "".join(text + mark for text, mark in zip(run[0].texts, [*marks, ""], strict=True))
+        pattern = "".join(
+            text + mark for text, mark in zip(run[0].texts, [*marks, ""], strict=True)
+        )
         checkpoints = tuple(
             Checkpoint(
                 path=name.path,
@@ -205,7 +213,9 @@ def _runs(names: list[_Name]) -> list[Series]:
             )
             for name in run
         )
-        series.append(Series(name="", folder=run[0].folder, pattern=pattern, checkpoints=checkpoints))
+        series.append(
+            Series(name="", folder=run[0].folder, pattern=pattern, checkpoints=checkpoints)
+        )
     return series
 
 
@@ -231,7 +241,9 @@ def _adopt_unnumbered(found: list[Series]) -> list[Series]:
             pattern=series.pattern,
             checkpoints=(
                 *series.checkpoints,
-                *sorted(extra[series.pattern], key=lambda c: "best" not in stem(PurePath(c.path).name)),
+                *sorted(
+                    extra[series.pattern], key=lambda c: "best" not in stem(PurePath(c.path).name)
+                ),
             ),
         )
         for series in numbered

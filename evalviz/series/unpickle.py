@@ -131,7 +131,12 @@ class Array:
     def fill(self, data: Any, dtype: Inert, shape: Any, order: str, *_: Any) -> "Array":
         code = dtype.arguments[0]
         if isinstance(data, bytes | bytearray) and code[0] in "fiub" and code[1:].isdigit():
-            self.shape, self._dtype, self._data, self._order = tuple(shape), code, bytes(data), order
+            self.shape, self._dtype, self._data, self._order = (
+                tuple(shape),
+                code,
+                bytes(data),
+                order,
+            )
         return self
 
     def array(self) -> np.ndarray:
@@ -141,7 +146,8 @@ class Array:
 
 def too_large(what: str) -> BadFile:
     return BadFile(
-        f"holds {what}, over the limit of {MAX_BYTES // 10**9} GB. Save the network's weights alone."
+        f"holds {what}, over the limit of {MAX_BYTES // 10**9} GB. "
+        "Save the network's weights alone."
     )
 
 

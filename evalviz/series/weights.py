@@ -13,7 +13,9 @@ from evalviz.series.unpickle import MAX_BYTES, Array, Inert, Tensor, too_large
 
 MAX_DEPTH, MAX_ENTRIES = 24, 200_000
 WRAPPERS = ("module", "_orig_mod")
-TRAINING_STATE = re.compile(r"optim|^opt$|scheduler|replay|^memory$|^buffer$|^loops$|^callbacks$|rng")
+TRAINING_STATE = re.compile(
+    r"optim|^opt$|scheduler|replay|^memory$|^buffer$|^loops$|^callbacks$|rng"
+)
 TARGET_WORDS = frozenset(["target", "tgt", "targ", "tar", "old", "ema", "frozen"])
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 Stored = Tensor | Array | np.ndarray
@@ -104,5 +106,7 @@ class _Walk:
         if isinstance(node, dict) and "param_groups" not in node:
             return [(str(key), child) for key, child in node.items() if isinstance(key, str | int)]
         if isinstance(node, list | tuple) and len(node) <= 16:
-            return [(str(i), child) for i, child in enumerate(node) if isinstance(child, dict | Inert)]
+            return [
+                (str(i), child) for i, child in enumerate(node) if isinstance(child, dict | Inert)
+            ]
         return []

@@ -47,12 +47,17 @@ def batch(path: Path, overrides: dict[str, Any], progress: Progress) -> Result:
         context.warnings += job.warnings
         runs = plan(context, job.work)
         casts = [[_picked(run, film) for run in runs] for film in job.films]
-        plans = [plan_films(film.output, cast, film.options) for film, cast in zip(job.films, casts, strict=True)]
+        plans = [
+            plan_films(film.output, cast, film.options)
+            for film, cast in zip(job.films, casts, strict=True)
+        ]
         series, written = summarise_runs(context, runs, job.output, job.best)
         films: list[Path] = []
         if not job.options.shard and runs:
             for film, cast, planned in zip(job.films, casts, plans, strict=True):
-                made, summaries = shoot_films(context, planned, cast, score(context, cast, record=False), film.options)
+                made, summaries = shoot_films(
+                    context, planned, cast, score(context, cast, record=False), film.options
+                )
                 films, written = films + made, written + summaries
             if job.report:
                 from evalviz.workflows.report import report_runs
@@ -63,7 +68,9 @@ def batch(path: Path, overrides: dict[str, Any], progress: Progress) -> Result:
 
 def _picked(run: Run, film: JobFilm) -> Run:
     """A film picks among the checkpoints just scored, and never plays them afresh."""
-    chosen = choose(replace(run.series, checkpoints=run.chosen), parse(Options, film.choice or {"pick": PICK}))
+    chosen = choose(
+        replace(run.series, checkpoints=run.chosen), parse(Options, film.choice or {"pick": PICK})
+    )
     return dataclasses.replace(run, chosen=chosen, options=replace(run.options, fresh=False))
 
 
@@ -74,9 +81,22 @@ def dry_run(path: Path, overrides: dict[str, Any], progress: Progress) -> tuple[
         work, series = [], []
         for run in plan(context, job.work, play=False):
             count, seed = run.options.episodes, run.options.seed
-            stored = sum(len(context.store.outcomes(run.agent(c).setup.key, seed, count)) for c in run.chosen)
+            stored = sum(
+                len(context.store.outcomes(run.agent(c).setup.key, seed, count)) for c in run.chosen
+            )
             to_play = sum(gap.games for gap in gaps(context, [(run, c, seed) for c in run.chosen]))
             games = count * len(run.chosen)
-            work.append(Work(run.name, run.algorithm, run.game.label, run.train_seed, len(run.chosen), games, stored, to_play))
+            work.append(
+                Work(
+                    run.name,
+                    run.algorithm,
+                    run.game.label,
+                    run.train_seed,
+                    len(run.chosen),
+                    games,
+                    stored,
+                    to_play,
+                )
+            )
             series.append(run.result([], []))
         return work, gather(context, series)

@@ -14,7 +14,14 @@ from evalviz.evaluation.results import gather, score
 from evalviz.evaluation.run import Run
 from evalviz.results.summary import Result, SeriesResult
 from evalviz.workflows.logs import LogOptions, Logs
-from evalviz.workflows.outputs import Location, Sources, announce, as_list, summary_paths, write_summary
+from evalviz.workflows.outputs import (
+    Location,
+    Sources,
+    announce,
+    as_list,
+    summary_paths,
+    write_summary,
+)
 
 EPISODES = 30
 
@@ -37,7 +44,10 @@ def evaluate(
     found = find_series(as_list(sources), settings)
     if output is not None:
         summary_paths(output, [series.name for series in found])
-    with contextlib.closing(Logs(logging, output)) as logs, open_context(settings, progress) as context:
+    with (
+        contextlib.closing(Logs(logging, output)) as logs,
+        open_context(settings, progress) as context,
+    ):
         runs = plan(context, [(series, settings) for series in found])
         series, written = summarise_runs(context, runs, output, best)
         logs.send(context, runs, series)
@@ -45,7 +55,9 @@ def evaluate(
 
 
 def scoring_options(given: dict[str, Any], best: bool, where: str = "") -> Options:
-    options = parse(Options, {"episodes": EPISODES} | {k: v for k, v in given.items() if v is not None}, where)
+    options = parse(
+        Options, {"episodes": EPISODES} | {k: v for k, v in given.items() if v is not None}, where
+    )
     if not options.episodes:
         raise UsageError("--episodes 0 scores nothing. Use it with render, or give at least 1.")
     if best and options.shard:
@@ -58,9 +70,15 @@ def summarise_runs(
 ) -> tuple[list[SeriesResult], list[Path]]:
     """A shard writes no summary: it holds only part of each score."""
     sharded = any(run.options.shard for run in runs)
-    plans = summary_paths(output, [run.name for run in runs]) if output is not None and not sharded else []
+    plans = (
+        summary_paths(output, [run.name for run in runs])
+        if output is not None and not sharded
+        else []
+    )
     series = score(context, runs, best=best)
     if sharded:
         context.progress.note("This shard is done. Join the shards' stores with `evalviz merge`.")
-    written = [write_summary(context, [series[i] for i in members], paths) for members, paths in plans]
+    written = [
+        write_summary(context, [series[i] for i in members], paths) for members, paths in plans
+    ]
     return series, [path for paths in written for path in paths]

@@ -22,12 +22,16 @@ from evalviz.evaluation.run import Run
 from evalviz.results.summary import Result, SeriesResult, summarise
 
 
-def inspect(sources: list[str], save: Path | None, options: dict[str, Any], progress: Progress) -> Result:
+def inspect(
+    sources: list[str], save: Path | None, options: dict[str, Any], progress: Progress
+) -> Result:
     trial = bool(options.pop("trial", False))
     settings = parse(Options, options | {"trial": trial or None})
     found = find_series(sources, settings)
     if save and len(found) > 1:
-        raise UsageError(f"{save}: holds one recipe, but there are {len(found)} series. Point at one.")
+        raise UsageError(
+            f"{save}: holds one recipe, but there are {len(found)} series. Point at one."
+        )
     if save:
         check_writable(save)
     series, runs = [], []
@@ -39,10 +43,17 @@ def inspect(sources: list[str], save: Path | None, options: dict[str, Any], prog
                 if trial or not error.games:
                     raise
                 # Any game that fits the head gives the same network and recipe.
-                planned, unnamed = plan(context, [(one, replace(settings, game=error.games[0]))], play=False), error
+                planned, unnamed = (
+                    plan(context, [(one, replace(settings, game=error.games[0]))], play=False),
+                    error,
+                )
             for run in planned:
                 result = _describe(context, run)
-                series.append(replace(result, game=None, warnings=(str(unnamed), *result.warnings)) if unnamed else result)
+                series.append(
+                    replace(result, game=None, warnings=(str(unnamed), *result.warnings))
+                    if unnamed
+                    else result
+                )
             runs += planned
         if save and runs:
             note = f"# For {runs[-1].name!r}: {runs[-1].status}. Each field's origin follows it.\n"
@@ -65,8 +76,13 @@ def _describe(context: Context, run: Run) -> SeriesResult:
     checkpoints = []
     for checkpoint in run.chosen:
         flags = ["collapsed"] * collapsed(checkpoint)
-        flags += ["duplicate"] * (first.setdefault(checkpoint.sha256, checkpoint.path) != checkpoint.path)
+        flags += ["duplicate"] * (
+            first.setdefault(checkpoint.sha256, checkpoint.path) != checkpoint.path
+        )
         checkpoints.append(replace(summarise(checkpoint, [], run.game), flags=tuple(flags)))
     dead = [checkpoint.label for checkpoint in checkpoints if "collapsed" in checkpoint.flags]
-    doubt = f"collapsed network at {listing(dead)}: its Q values ignore the screen, so it always plays one action."
+    doubt = (
+        f"collapsed network at {listing(dead)}: its Q values ignore the screen, "
+        "so it always plays one action."
+    )
     return run.result(checkpoints, [doubt] if dead else [])

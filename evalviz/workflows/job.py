@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
 from evalviz.core.episode import RANDOM
 from evalviz.core.errors import EvalvizError, UsageError, suggest
 from evalviz.core.recipe import check_fields
@@ -19,7 +18,7 @@ from evalviz.evaluation.plan import find_series
 from evalviz.film.options import FilmOptions
 from evalviz.games.catalogue import minimal_actions
 from evalviz.report.options import ReportOptions
-from evalviz.series.discover import checkpoint_files, name_series
+from evalviz.series.discover import checkpoints_among, name_series
 from evalviz.workflows.evaluate import scoring_options
 
 JOB_FORMAT = 1
@@ -54,12 +53,17 @@ def read_job(path: Path, overrides: dict[str, Any]) -> Job:
     top = _located({"store": Options().store, "output": "results"} | top, home)
     own = {key: top.pop(key) for key in OWN_KEYS if key in top}
     if own.get("format", JOB_FORMAT) != JOB_FORMAT:
-        raise UsageError(f"{where}: this evalviz reads jobs of format = {JOB_FORMAT}. Upgrade evalviz.")
+        raise UsageError(
+            f"{where}: this evalviz reads jobs of format = {JOB_FORMAT}. Upgrade evalviz."
+        )
     best = _typed(own, "best", bool, False, where)
     options = scoring_options(top | overrides, best, where)
     check_fields(options.set, f"{where}: set")
 
-    films = [_film(table, home, f"{where}: films[{i}]") for i, table in enumerate(_tables(own, "films", where))]
+    films = [
+        _film(table, home, f"{where}: films[{i}]")
+        for i, table in enumerate(_tables(own, "films", where))
+    ]
     report = None
     if "report" in own:
         table = _located({"output": "report"} | _typed(own, "report", dict, {}, where), home)
@@ -75,7 +79,9 @@ def read_job(path: Path, overrides: dict[str, Any]) -> Job:
         for item in _run(table, top, overrides, home, f"{where}: runs[{i}]", warnings)
     ]
     named = iter(name_series([series for series, _ in work if series.pattern != RANDOM]))
-    work = [(series if series.pattern == RANDOM else next(named), settings) for series, settings in work]
+    work = [
+        (series if series.pattern == RANDOM else next(named), settings) for series, settings in work
+    ]
     work.sort(key=lambda item: item[0].pattern == RANDOM)
     return Job(options, work, _typed(own, "output", str, "", where), best, films, report, warnings)
 
@@ -94,7 +100,9 @@ def _typed(table: dict[str, Any], key: str, kind: type, default: Any, where: str
     value = table.get(key, default)
     if not isinstance(value, kind):
         wanted = {str: "text in quotes", bool: "true or false", dict: f"a [{key}] table"}[kind]
-        raise UsageError(f"{where}: {key} is {'missing' if value is None else 'not valid'}. Give {wanted}.")
+        raise UsageError(
+            f"{where}: {key} is {'missing' if value is None else 'not valid'}. Give {wanted}."
+        )
     return value
 
 
@@ -113,7 +121,9 @@ def _local(text: str) -> str:
 
 def _located(table: dict[str, Any], home: Path) -> dict[str, Any]:
     return {
-        key: os.path.join(home, _local(value)) if key in PATH_KEYS and isinstance(value, str) else value
+        key: os.path.join(home, _local(value))
+        if key in PATH_KEYS and isinstance(value, str)
+        else value
         for key, value in table.items()
     }
 
@@ -121,27 +131,42 @@ def _located(table: dict[str, Any], home: Path) -> dict[str, Any]:
 def _film(table: dict[str, Any], home: Path, where: str) -> JobFilm:
     _known(table, ("output", "at", "pick", *FilmOptions.__struct_fields__), where)
     table = _located({"output": "gifs"} | table, home)
-    choice = {key: table[key] for key in ("at", "pick") if key in table}
+    choice: dict[str, Any] = {key: table[key] for key in ("at", "pick") if key in table}
     parse(Options, choice, where)
     options = parse(FilmOptions, _without(table, "output", "at", "pick"), where)
     return JobFilm(_typed(table, "output", str, "", where), choice, options)
 
 
 def _run(
-    table: dict[str, Any], shared: dict[str, Any], overrides: dict[str, Any], home: Path, where: str, warnings: list[str]
+    table: dict[str, Any],
+    shared: dict[str, Any],
+    overrides: dict[str, Any],
+    home: Path,
+    where: str,
+    warnings: list[str],
 ) -> list[tuple[Series, Options]]:
     if misplaced := [key for key in table if key in WHOLE_JOB or key in OWN_KEYS]:
-        raise UsageError(f"{where}: {misplaced[0]} is for the whole job. Move it above the first table.")
+        raise UsageError(
+            f"{where}: {misplaced[0]} is for the whole job. Move it above the first table."
+        )
     _known(table, ("source", *Options.__struct_fields__), where)
     source = _typed(table, "source", str, None, where)
     # In a run's table, `seed` is the training seed, as it is in a pattern.
-    own = {PLACEHOLDERS.get(key, key): value for key, value in _located(table, home).items() if key != "source"}
+    own = {
+        PLACEHOLDERS.get(key, key): value
+        for key, value in _located(table, home).items()
+        if key != "source"
+    }
     check_fields(scoring_options(shared | own | overrides, False, where).set, f"{where}: set")
     work = []
     try:
         for captured, paths in _matches(source, home).items():
             options = scoring_options(shared | dict(captured) | own | overrides, False)
-            files = paths if source == RANDOM else [file for path in paths for file in checkpoint_files(path)]
+            files = (
+                paths
+                if source == RANDOM or source.startswith("hf://")
+                else checkpoints_among(paths)
+            )
             if files:
                 work += [(series, options) for series in find_series(files, options)]
             elif any(map(os.path.isdir, paths)):
@@ -149,7 +174,9 @@ def _run(
     except EvalvizError as error:
         raise type(error)(f"{where}: {error}") from error
     if not work:
-        raise EvalvizError(f"{where}: source = {source!r} matches no checkpoints. Paths start at the job file.")
+        raise EvalvizError(
+            f"{where}: source = {source!r} matches no checkpoints. Paths start at the job file."
+        )
     return work
 
 
@@ -157,19 +184,35 @@ def _matches(source: str, home: Path) -> dict[tuple[tuple[str, str], ...], list[
     """The paths that fit a pattern, by the values of its placeholders."""
     if source == RANDOM or source.startswith("hf://"):
         return {(): [source]}
-    pieces = re.split(r"(\{[^{}/]*\}|\*\*/?|\*|\?|\[[^\]/]+\])", os.path.normpath(_local(source)).replace(os.sep, "/"))
+    pieces = re.split(
+        r"(\{[^{}/]*\}|\*\*/?|\*|\?|\[[^\]/]+\])",
+        os.path.normpath(_local(source)).replace(os.sep, "/"),
+    )
     for name in (piece[1:-1] for piece in pieces[1::2] if piece[0] == "{"):
         if name not in PLACEHOLDERS:
-            raise UsageError(f"source has an unknown placeholder {{{name}}}. Use {{algorithm}}, {{game}}, {{seed}} or *.")
+            raise UsageError(
+                f"source has an unknown placeholder {{{name}}}. Use {{algorithm}}, {{game}}, "
+                f"{{seed}} or *."
+            )
     wild = re.sub(r"(?:\*?\{[a-z]+\}\*?)+", "*", "".join(pieces))
     # In dqn_space_invaders only a known game's name can tell where the algorithm ends.
-    games = "|".join(name.replace("_", "[-_]?") for name in sorted(minimal_actions(), key=len, reverse=True))
-    strict = {"game": rf"(?i:(?:ALE[-_])?(?:{games})(?:NoFrameskip|Deterministic)?(?:-v[0-9])?)", "seed": "[0-9]+"}
+    games = "|".join(
+        name.replace("_", "[-_]?") for name in sorted(minimal_actions(), key=len, reverse=True)
+    )
+    strict = {
+        "game": rf"(?i:(?:ALE[-_])?(?:{games})(?:NoFrameskip|Deterministic)?(?:-v[0-9])?)",
+        "seed": "[0-9]+",
+    }
     patterns = [_regex(pieces, strict), _regex(pieces, {})]
     found: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
     for path in sorted(glob.glob(wild, root_dir=home, recursive=True)):
-        if match := next(filter(None, (pattern.fullmatch(path.replace(os.sep, "/")) for pattern in patterns)), None):
-            captured = tuple((PLACEHOLDERS[name], value) for name, value in match.groupdict().items())
+        if match := next(
+            filter(None, (pattern.fullmatch(path.replace(os.sep, "/")) for pattern in patterns)),
+            None,
+        ):
+            captured = tuple(
+                (PLACEHOLDERS[name], value) for name, value in match.groupdict().items()
+            )
             found[captured].append(os.path.normpath(home / path))
     return found
 
@@ -184,5 +227,9 @@ def _regex(pieces: list[str], narrow: dict[str, str]) -> re.Pattern[str]:
         elif piece[0] != "{":
             text += wildcards.get(piece, "[^/]")
         else:
-            text += f"(?P={name})" if f"(?P<{name}>" in text else f"(?P<{name}>{narrow.get(name, '[^/]+?')})"
+            text += (
+                f"(?P={name})"
+                if f"(?P<{name}>" in text
+                else f"(?P<{name}>{narrow.get(name, '[^/]+?')})"
+            )
     return re.compile(text + "/?")

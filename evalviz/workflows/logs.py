@@ -30,7 +30,13 @@ class Logs:
     """Each score is sent once, however often a watched folder is read again."""
 
     def __init__(self, options: LogOptions, output: Location | None) -> None:
-        home = Path("results") if output is None else Path(output) if is_folder(output) else Path(output).parent
+        home = (
+            Path("results")
+            if output is None
+            else Path(output)
+            if is_folder(output)
+            else Path(output).parent
+        )
         folder = Path(options.log_dir) if options.log_dir else home / "logs"
         self._trackers = [TRACKERS[name](folder) for name in dict.fromkeys(options.log)]
         self._checkpoints = options.log_checkpoints

@@ -13,7 +13,7 @@ from evalviz.core.text import file_stem
 from evalviz.evaluation.context import Context
 from evalviz.evaluation.results import gather
 from evalviz.evaluation.survey import memo_key
-from evalviz.report.curve import draw_curves
+from evalviz.report.learning_curve import draw_curves
 from evalviz.results.summary import Result, SeriesResult, summary_csv
 
 Location = str | os.PathLike[str]
@@ -23,11 +23,17 @@ SUMMARY_FORMATS = (".csv", ".json", ".png", ".pdf", ".svg")
 
 
 def as_list(sources: Sources) -> list[str]:
-    return [os.fspath(s) for s in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    return [
+        os.fspath(s) for s in ([sources] if isinstance(sources, str | os.PathLike) else sources)
+    ]
 
 
 def is_folder(output: Location) -> bool:
-    return os.path.isdir(output) or os.fspath(output).endswith(("/", os.sep)) or not Path(output).suffix
+    return (
+        os.path.isdir(output)
+        or os.fspath(output).endswith(("/", os.sep))
+        or not Path(output).suffix
+    )
 
 
 def beside(stem: Path) -> list[Path]:
@@ -51,7 +57,9 @@ def summary_paths(output: Location, names: Sequence[str]) -> list[tuple[list[int
     return plans
 
 
-def write_summary(context: Context, series: Sequence[SeriesResult], paths: Sequence[Path]) -> list[Path]:
+def write_summary(
+    context: Context, series: Sequence[SeriesResult], paths: Sequence[Path]
+) -> list[Path]:
     """With nothing scored there is no curve."""
     scored = [run for run in series if run.checkpoints and run.checkpoints[0].returns]
     table, written = summary_csv(series), []
@@ -75,7 +83,9 @@ def _stamp(path: Path, table: str) -> str:
 
 
 def _already_drawn(context: Context, path: Path, table: str) -> bool:
-    return path.is_file() and context.store.recall("curve", str(path.absolute()), str) == _stamp(path, table)
+    return path.is_file() and context.store.recall("curve", str(path.absolute()), str) == _stamp(
+        path, table
+    )
 
 
 def announce(result: Result, progress: Progress | None) -> Result:

@@ -16,7 +16,15 @@ from evalviz.evaluation.run import Run
 from evalviz.film.options import FilmOptions
 from evalviz.film.studio import check_film, check_format, make_film, together
 from evalviz.results.summary import Result, SeriesResult
-from evalviz.workflows.outputs import Location, Sources, announce, as_list, beside, is_folder, write_summary
+from evalviz.workflows.outputs import (
+    Location,
+    Sources,
+    announce,
+    as_list,
+    beside,
+    is_folder,
+    write_summary,
+)
 
 PICK = 5
 FILM_FOLDER = "gifs/"
@@ -39,7 +47,11 @@ def render(
 
 
 def film_sources(
-    sources: list[str], output: Location | None, options: dict[str, Any], progress: Progress | None, wording: str | None = None
+    sources: list[str],
+    output: Location | None,
+    options: dict[str, Any],
+    progress: Progress | None,
+    wording: str | None = None,
 ) -> Result:
     film = split(FilmOptions, options)
     if options.get("at") is None and options.get("pick") is None:
@@ -65,13 +77,16 @@ def film_paths(output: Location, names: Sequence[str], film: FilmOptions) -> Fil
         check_format(Path(output))
         if len(names) > 1 and not together(Path(output), film):
             raise UsageError(
-                f"{output}: is one film, but there are {len(names)} series ({', '.join(names[:3])}). "
+                f"{output}: is one film, but there are {len(names)} "
+                f"series ({', '.join(names[:3])}). "
                 "Name a folder, or pass --layout grid."
             )
     elif len(names) > 1 and together(Path("film" + extension), film):
         films = [(Path(output) / f"comparison{extension}", everyone)]
     else:
-        films = [(Path(output) / (file_stem(name) + extension), [i]) for i, name in enumerate(names)]
+        films = [
+            (Path(output) / (file_stem(name) + extension), [i]) for i, name in enumerate(names)
+        ]
     for path, _ in films:
         for file in (path, *beside(path.with_suffix(""))):
             check_writable(file)

@@ -15,7 +15,10 @@ from evalviz.workflows.outputs import Location, is_folder
 from evalviz.workflows.render import FILM_FOLDER, PICK, film_sources
 
 FOLDERS = ("modelstats", "checkpoints")
-SPELLINGS = {"prioritize": ("prioritize", "prioritized"), "prioritized": ("prioritized", "prioritize")}
+SPELLINGS = {
+    "prioritize": ("prioritize", "prioritized"),
+    "prioritized": ("prioritized", "prioritize"),
+}
 SCRIPT_STEPS = {
     "pong": (50_000, 100_000, 200_000, 500_000, 1_000_000),
     "breakout": (50_000, 250_000, 500_000, 1_500_000, 3_000_000),
@@ -30,7 +33,9 @@ def bundled_pong() -> Path:
     return inside if inside.is_dir() else package.parent / "checkpoints" / "dqn_pong"
 
 
-def play_script(variant: str, game: str, output: Location | None, options: dict[str, Any], progress: Progress) -> Result:
+def play_script(
+    variant: str, game: str, output: Location | None, options: dict[str, Any], progress: Progress
+) -> Result:
     name = resolve(game).game.name
     places = [
         os.path.join(folder, f"{spelling}_{suffix}")
@@ -47,12 +52,18 @@ def play_script(variant: str, game: str, output: Location | None, options: dict[
     # The script reads only its own numbered files, whatever else the folder holds.
     numbered = sorted(map(str, Path(source).glob("*_frame_*.pt"))) or [source]
     if options.get("at") is None and options.get("pick") is None:
-        have = {checkpoint.step for series in discover(numbered) for checkpoint in series.checkpoints}
+        have = {
+            checkpoint.step for series in discover(numbered) for checkpoint in series.checkpoints
+        }
         missing = [step for step in SCRIPT_STEPS.get(name, ()) if step not in have]
         if name in SCRIPT_STEPS and not missing:
             options["at"] = SCRIPT_STEPS[name]
         else:
-            reason = f"has no checkpoint at {', '.join(map(short_count, missing))}" if missing else "is not one of play.py's games"
+            reason = (
+                f"has no checkpoint at {', '.join(map(short_count, missing))}"
+                if missing
+                else "is not one of play.py's games"
+            )
             progress.note(f"{source} {reason}, so up to {PICK} are spread over what is there.")
     options["game"] = game
     options["protocol"] = options.get("protocol") or "greedy"

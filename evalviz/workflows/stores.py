@@ -21,7 +21,9 @@ def merge(sources: list[str], target: str) -> int:
         path = Path(target) if os.path.exists(target) else stack.enter_context(atomic(Path(target)))
         joined = stack.enter_context(Store(path))
         with joined.transaction():
-            return sum(merge_into(joined, store) for store in stores if not store.path.samefile(path))
+            return sum(
+                merge_into(joined, store) for store in stores if not store.path.samefile(path)
+            )
 
 
 def export(store_path: str, output: Path) -> int:
@@ -43,5 +45,7 @@ def export(store_path: str, output: Path) -> int:
             if table:
                 table.writerow(map(csv_cell, row))
             else:
-                file.write(msgspec.json.encode(dict(zip(EXPORT_COLUMNS, row, strict=True))).decode() + "\n")
+                file.write(
+                    msgspec.json.encode(dict(zip(EXPORT_COLUMNS, row, strict=True))).decode() + "\n"
+                )
     return count

@@ -24,7 +24,12 @@ Listing = dict[str, tuple[int, int, int]]
 
 
 def watch(
-    sources: list[str], output: Location, best: bool, idle: float | None, options: dict[str, Any], progress: Progress
+    sources: list[str],
+    output: Location,
+    best: bool,
+    idle: float | None,
+    options: dict[str, Any],
+    progress: Progress,
 ) -> Generator[Result, None, None]:
     """Yield the whole result again after each change, until nothing has changed for `idle` seconds.
 
@@ -38,7 +43,10 @@ def watch(
         resolve(settings.game)
     summary_paths(output, ["run"])
     progress.note(f"Watching {', '.join(sources)}. Ctrl-C stops.")
-    with contextlib.closing(Logs(logging, output)) as logs, open_context(settings, progress) as context:
+    with (
+        contextlib.closing(Logs(logging, output)) as logs,
+        open_context(settings, progress) as context,
+    ):
         before: Listing = {}
         scored: Listing = {}
         changed = time.monotonic()

@@ -1,0 +1,221 @@
+"""Measures evalviz against its peers in one run, and prints a Markdown table.
+
+python benchmarks/run.py [--games N] [SECTION...]
+
+EnvPool and rliable are used from .venv-trainers (`make .venv-trainers`) if it exists.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+from measure import HERE, evalviz, median, peer, row, timed
+
+SERIES = Path("modelstats/dqn_pong")
+LAST = SERIES / "pong_1000000_frame_dqn.pt"
+OTHER_PYTHON = HERE.parent / ".venv-trainers/bin/python"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def our_rate(games, *flags):
+    run = evalviz("eval", LAST, "--protocol", "sticky", "--episodes", games, "--json", *flags)
+    steps = sum(json.loads(run.output)["series"][0]["checkpoints"][0]["lengths"])
+    return steps / run.seconds, steps
+
+
+def peer_rate(*arguments, **settings):
+    steps, run = peer(*arguments, **settings)
+    return steps / run.seconds
+
+
+def scoring(games):
+    ours, steps = our_rate(games)
+    settings = [
+        (n, kind, t)
+        for n in (8, 16, 32)
+        for kind in ("one process", "processes")
+        for t in {1, CORES}
+    ]
+    best = max(settings, key=lambda setting: peer("evaluate_policy", LAST, 0, *setting)[0])
+    peers = {
+        "`evaluate_policy`, one environment": (
+            "evaluate_policy",
+            LAST,
+            games,
+            1,
+            "one process",
+            CORES,
+        ),
+        "`evaluate_policy`, {} environments in {}, {} threads".format(*best): (
+            "evaluate_policy",
+            LAST,
+            games,
+            *best,
+        ),
+        "`AtariVectorEnv`, 16 environments": ("vector_env", LAST, games, "ale", 16),
+        "the bare emulator on every core": ("emulator", steps, CORES),
+    }
+    rates = {name: peer_rate(*arguments) for name, arguments in peers.items()}
+    if OTHER_PYTHON.exists():
+        rates["EnvPool, 16 environments"] = peer_rate(
+            "vector_env", LAST, games, "envpool", 16, python=OTHER_PYTHON
+        )
+    for name, rate in rates.items():
+        row(
+            f"`eval`, {games} sticky Pong games, against {name}",
+            f"{ours:,.0f} steps/s",
+            f"{rate:,.0f} steps/s",
+            f"{ours / rate:.2f}",
+        )
+
+
+def scaling(games):
+    (one, steps), (two, _) = (our_rate(games // 2, "--workers", workers) for workers in (1, 2))
+    bare = peer_rate("emulator", steps, 2) / peer_rate("emulator", steps, 1)
+    row(
+        "Two workers over one, against the bare emulator's gain",
+        f"{two / one:.2f}",
+        f"{bare:.2f}",
+        f"{2 * two / one / bare:.2f} of 2",
+    )
+
+
+def film(games):
+    command = ("play", "dqn", "pong", "--episodes", 0, "--scale", 1)
+    ours, theirs = (
+        median(lambda: evalviz(*command)),
+        median(lambda: peer("script", SERIES, "script.gif")[1]),
+    )
+    sizes = [Path(name).stat().st_size for name in ("gifs/dqn_pong.gif", "script.gif")]
+    row(
+        "`play dqn pong --episodes 0 --scale 1`, against the script",
+        f"{ours.seconds:.2f} s",
+        f"{theirs.seconds:.2f} s",
+        f"{theirs.seconds / ours.seconds:.2f}",
+    )
+    row("its file", *(f"{size / 1e6:.2f} MB" for size in sizes), f"{sizes[0] / sizes[1]:.0%}")
+    row("its peak memory", f"{ours.megabytes:.0f} MB", f"{theirs.megabytes:.0f} MB")
+
+
+def film_memory(games):
+    """Without FIRE among its actions, Breakout goes on for as long as it is filmed."""
+    endless = (
+        "render",
+        "random",
+        "--game",
+        "breakout",
+        "--set",
+        "actions=NOOP,RIGHT,LEFT",
+        "--no-fire",
+        "--episodes",
+        0,
+    )
+    for ending in ("gif", "mp4", "webp"):
+        short, long = (
+            evalviz(*endless, "--clip-steps", steps, "-o", f"long.{ending}")
+            for steps in (1000, 27_000)
+        )
+        row(
+            f"Peak memory of a 27,000-step .{ending}, against 1,000 steps",
+            f"{long.megabytes:.0f} MB",
+            f"{short.megabytes:.0f} MB",
+            f"{long.megabytes - short.megabytes:+.0f} MB",
+        )
+
+
+def start_up(games):
+    row("`--help`", f"{median(lambda: evalviz('--help'), 5).seconds:.2f} s")
+    command = ("eval", SERIES, "--episodes", 2, "--max-frames", 400)
+    evalviz(*command)
+    row(
+        "`eval` with nothing to play",
+        f"{median(lambda: evalviz(*command, empty_store=False)).seconds:.2f} s",
+    )
+
+
+def many_files(games):
+    """Each file differs, since identical ones are played once."""
+    template = (HERE.parent / "checkpoints/dqn_pong" / LAST.name).read_bytes()
+    runs = {}
+    for count in (20, 2000):
+        folder = Path(f"many{count}/dqn_pong")
+        folder.mkdir(parents=True)
+        for i in range(count):  # readers of a zip ignore what follows it
+            (folder / f"pong_{i}_frame_dqn.pt").write_bytes(template + str(i).encode())
+        runs[count] = evalviz("eval", folder, "--episodes", 1, "--max-frames", 60, "-o", "many.csv")
+    row(
+        "Peak memory for 2,000 checkpoints, against 20",
+        *(f"{runs[n].megabytes:.0f} MB" for n in (2000, 20)),
+        f"{runs[2000].megabytes - runs[20].megabytes:+.0f} MB",
+    )
+    for seed in range(5):
+        shutil.copytree(folder, f"study/seed{seed}/dqn_pong", copy_function=os.link)
+    Path("job.toml").write_text(
+        'episodes = 1\nmax_frames = 60\n[[runs]]\nsource = "study/seed{seed}/{algorithm}_{game}"\n'
+    )
+    evalviz("batch", "job.toml", "--dry-run", empty_store=False)
+    row(
+        "Planning 10,000 checkpoints of known hashes",
+        f"{evalviz('batch', 'job.toml', '--dry-run', empty_store=False).seconds:.1f} s",
+    )
+
+
+def bootstrap(games):
+    if not OTHER_PYTHON.exists():
+        return
+    baselines, draw = HERE.parent / "evalviz/results/human_random.csv", random.Random(0)
+    names = [line.split(",")[0] for line in baselines.read_text().splitlines()[1:56]]
+    rows = [
+        f"a{a},{game},{seed},{draw.uniform(0, 9000)}"
+        for a in range(6)
+        for game in names
+        for seed in range(5)
+    ]
+    Path("scores.csv").write_text("\n".join(["algorithm,game,seed,score", *rows]))
+    ours, theirs = (
+        evalviz("report", "scores.csv"),
+        peer("rliable", "scores.csv", baselines, python=OTHER_PYTHON)[1],
+    )
+    row(
+        "A whole `report` of 6 x 55 x 5 runs, against rliable's four aggregates alone",
+        f"{ours.seconds:.1f} s",
+        f"{theirs.seconds:.0f} s",
+        f"{theirs.seconds / ours.seconds:.0f}",
+    )
+
+
+def dataset(games):
+    made = evalviz("record", "random", "--game", "pong", "--transitions", "1M", "-o", "million.evd")
+    read = timed(
+        "-c", "import evalviz\nfor batch in evalviz.open_dataset('million.evd').batches(256): pass"
+    )
+    row(
+        "Recording a million Pong steps "
+        f"({Path('million.evd').stat().st_size / 1e6:.0f} MB on disk)",
+        f"{made.seconds:.0f} s, {made.megabytes:.0f} MB",
+    )
+    row("One shuffled pass over them", f"{read.seconds:.0f} s, {read.megabytes:.0f} MB")
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (scoring, scaling, film, film_memory, start_up, many_files, bootstrap, dataset)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--games", type=int, default=64)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        timed(HERE / "widen.py", HERE.parent / "checkpoints/dqn_pong", SERIES)
+        print("| Work | evalviz | Peer | Ratio |\n|---|---|---|---|")
+        for name in options.sections or SECTIONS:
+            SECTIONS[name](options.games)

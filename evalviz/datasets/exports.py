@@ -1,0 +1,279 @@
+"""Writes episodes in our format or another tool's."""
+
+import contextlib
+import csv
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from evalviz.core.errors import EvalvizError, require
+from evalviz.core.files import atomic, check_new, check_writable
+from evalviz.datasets.storage import Writer
+from evalviz.datasets.trajectory import CHUNK, Layout, Trajectory
+
+BY_EXTENSION = {".pth": "cail", ".pt": "cail", ".npz": "mbrl", ".jsonl": "jsonl", ".csv": "csv"}
+MINARI_FILES = {"data", "data/main_data.hdf5", "data/metadata.json"}
+LOG_FIELDS = (
+    "iter",
+    "episode",
+    "step",
+    "oldState",
+    "action",
+    "reward",
+    "newState",
+    "info",
+    "terminated",
+    "truncated",
+)
+Episodes = Iterable[Trajectory]
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path
+    format: str
+
+    @classmethod
+    def checked(cls, path: Path, format: str | None, force: bool) -> "Target":
+        """Minari names its folders like `pong-v0`. Any unknown extension means our own format."""
+        minari = re.search(r"-v[0-9]+$", path.name)
+        format = format or BY_EXTENSION.get(path.suffix.lower(), "minari" if minari else "evalviz")
+        if format == "minari":
+            require("minari", "minari")
+        if format != "minari" or not path.is_dir():
+            check_new(path, force)
+        elif inside := {file.relative_to(path).as_posix() for file in path.rglob("*")}:
+            if inside - MINARI_FILES or not force:
+                remedy = (
+                    "Name a new folder" if inside - MINARI_FILES else "Pass --force to replace it"
+                )
+                raise EvalvizError(f"{path}: is not empty. {remedy}.")
+            check_writable(path / "data" / "metadata.json")
+        return cls(path, format)
+
+    def write(self, layout: Layout, episodes: Episodes, most: int = 0) -> int:
+        """Returns the transitions written. `most` bounds them, so that size is checked at once."""
+        count = 0
+
+        def counted() -> Iterator[Trajectory]:
+            nonlocal count
+            for episode in episodes:
+                count += episode.about.steps
+                self._check_room(layout, count)
+                yield episode
+            if not count:
+                raise EvalvizError(
+                    f"{self.path}: would hold no transitions, so it was not written."
+                )
+
+        self._check_room(layout, most)
+        if self.format == "minari":
+            _minari(self.path, layout, counted())
+        else:
+            with atomic(self.path) as partial:
+                WRITERS[self.format](partial, layout, counted())
+        return count
+
+    def _check_room(self, layout: Layout, transitions: int) -> None:
+        numbers = 2 * transitions * math.prod(layout.observation_shape)
+        if self.format in ("cail", "mbrl", "mbrl-0.1"):
+            _check_memory(
+                self.path,
+                numbers * (4 if self.format == "cail" else np.dtype(layout.dtype).itemsize),
+            )
+        elif self.format in ("jsonl", "csv"):
+            folder = next(parent for parent in self.path.absolute().parents if parent.exists())
+            if numbers * 2 > shutil.disk_usage(folder).total:
+                raise EvalvizError(
+                    f"{self.path}: would take over {numbers * 2 / 1e9:,.1f} GB as text. "
+                    "Export fewer steps."
+                )
+
+
+def memory_size() -> float:
+    """The machine's memory, or a container's share of it."""
+    sizes = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError):
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(OSError, ValueError):
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(sizes)
+
+
+def _check_memory(path: Path, size: int) -> None:
+    if size > 0.8 * memory_size():
+        raise EvalvizError(
+            f"{path}: would need {size / 1e9:,.1f} GB of memory, and this machine has "
+            f"{memory_size() / 1e9:,.1f} GB. Take fewer steps with `data mix --transitions`, "
+            "or keep our format."
+        )
+
+
+def _own(path: Path, layout: Layout, episodes: Episodes) -> None:
+    with contextlib.closing(Writer(path, layout)) as writer:
+        for episode in episodes:
+            writer.add(episode)
+        writer.commit()
+
+
+def _flat(layout: Layout, episodes: Episodes, dtype: Any) -> dict[str, np.ndarray]:
+    """mbrl-lib's arrays. Episodes wait compressed until their total length is known."""
+    waiting = list(episodes)
+    ends = np.cumsum([episode.about.steps for episode in waiting])
+    starts = np.concatenate([[0], ends[:-1]])
+    arrays = {
+        name: np.empty((ends[-1], *layout.observation_shape), dtype) for name in ("obs", "next_obs")
+    }
+    arrays["action"] = np.concatenate([episode.columns["action"] for episode in waiting])
+    arrays["reward"] = np.concatenate([episode.columns["reward"] for episode in waiting]).astype(
+        np.float32
+    )
+    for name in ("terminated", "truncated"):
+        arrays[name] = np.zeros(ends[-1], bool)
+        arrays[name][ends - 1] = [getattr(episode.about, name) for episode in waiting]
+    for start in starts:
+        episode = waiting.pop(0)
+        for first in range(0, episode.about.steps, CHUNK):
+            observations = episode.observations(first, first + CHUNK + 1)
+            rows = slice(start + first, start + first + len(observations) - 1)
+            arrays["obs"][rows], arrays["next_obs"][rows] = observations[:-1], observations[1:]
+    return arrays | {"trajectory_indices": np.stack([starts, ends], axis=1)}
+
+
+def _cail(path: Path, layout: Layout, episodes: Episodes) -> None:
+    import torch
+
+    flat = _flat(layout, episodes, np.float32)
+    columns = {
+        "state": flat["obs"],
+        "action": flat["action"] if layout.action_shape else flat["action"][:, None],
+        "reward": flat["reward"][:, None],
+        "done": (flat["terminated"] | flat["truncated"])[:, None],
+        "next_state": flat["next_obs"],
+    }
+    with open(path, "wb") as file:
+        torch.save(
+            {
+                name: torch.from_numpy(array.astype(np.float32, copy=False))
+                for name, array in columns.items()
+            },
+            file,
+        )
+
+
+def _mbrl(path: Path, layout: Layout, episodes: Episodes, old: bool = False) -> None:
+    flat: dict[str, Any] = _flat(layout, episodes, layout.dtype)
+    if old:
+        flat["done"] = flat.pop("terminated") | flat.pop("truncated")
+        del flat["trajectory_indices"]
+    with open(path, "wb") as file:
+        np.savez(file, **flat)
+
+
+def _log_rows(episodes: Episodes) -> Iterator[tuple[Any, ...]]:
+    """ORSuite's fields, and the two that it lacks for telling where an episode ends."""
+    for number, episode in enumerate(episodes):
+        about = episode.about
+        columns = {name: column.tolist() for name, column in episode.columns.items()}
+        actions, rewards = columns.pop("action"), columns.pop("reward")
+        iterations = columns.pop("iteration", [about.iteration or 0] * about.steps)
+        state = episode.observations(0, 1)[0].tolist()
+        for t in range(about.steps):
+            following, last = episode.observations(t + 1, t + 2)[0].tolist(), t == about.steps - 1
+            info = {name: column[t] for name, column in columns.items()} | {"origin": about.origin}
+            yield (
+                iterations[t], number, about.first_step + t, state, actions[t], rewards[t], following,
+                info, last and about.terminated, last and about.truncated,
+            )  # fmt: skip
+            state = following
+
+
+def _jsonl(path: Path, layout: Layout, episodes: Episodes) -> None:
+    with open(path, "wb") as file:
+        for row in _log_rows(episodes):
+            file.write(msgspec.json.encode(dict(zip(LOG_FIELDS, row, strict=True))) + b"\n")
+
+
+def _csv(path: Path, layout: Layout, episodes: Episodes) -> None:
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(LOG_FIELDS)
+        table.writerows(
+            [msgspec.json.encode(cell).decode() for cell in row] for row in _log_rows(episodes)
+        )
+
+
+def _minari(path: Path, layout: Layout, episodes: Episodes) -> None:
+    import minari
+    from gymnasium import spaces
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+
+    def box(shape: tuple[int, ...], dtype: Any) -> Any:
+        limits: tuple[Any, Any] = (
+            (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if np.dtype(dtype).kind in "iu"
+            else (-np.inf, np.inf)
+        )
+        return spaces.Box(*limits, shape, dtype)
+
+    actions = (
+        spaces.Discrete(len(layout.actions))
+        if layout.actions
+        else box(layout.action_shape, layout.action_dtype)
+    )
+    name = re.sub(r"[^\w-]", "_", path.name)
+    with atomic(path) as partial:
+        (partial / "data").mkdir(parents=True)
+        storage = MinariStorage.new(
+            (partial / "data").absolute(),
+            box(layout.observation_shape, layout.dtype),
+            actions,
+            data_format="hdf5",
+            jpeg_encoding=False,
+        )
+        storage.update_metadata(
+            {
+                "dataset_id": name if re.search(r"-v[0-9]+$", name) else f"{name}-v0",
+                "minari_version": minari.__version__,
+            }
+        )
+        for number, episode in enumerate(episodes):
+            about = episode.about
+            _check_memory(path, 2 * (about.steps + 1) * layout.frame_bytes * layout.stack)
+            last = np.arange(about.steps) == about.steps - 1
+            buffer = EpisodeBuffer(
+                id=number,
+                observations=episode.observations(0, about.steps + 1),
+                actions=episode.columns["action"],
+                rewards=episode.columns["reward"].tolist(),
+                terminations=(last & about.terminated).tolist(),
+                truncations=(last & (about.truncated or not about.terminated)).tolist(),
+                infos={
+                    key: column
+                    for key, column in episode.columns.items()
+                    if key not in ("action", "reward")
+                },
+            )
+            storage.update_episodes([buffer])
+            storage.update_episode_metadata([{"origin": about.origin}], [number])
+        if (path / "data").is_dir():  # checked beforehand to be an earlier export and nothing else
+            shutil.rmtree(path / "data")
+
+
+WRITERS: dict[str, Callable[[Path, Layout, Episodes], None]] = {
+    "evalviz": _own,
+    "cail": _cail,
+    "mbrl": _mbrl,
+    "mbrl-0.1": lambda path, layout, episodes: _mbrl(path, layout, episodes, old=True),
+    "jsonl": _jsonl,
+    "csv": _csv,
+}

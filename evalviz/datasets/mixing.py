@@ -1,0 +1,124 @@
+"""Joins data sets, whole or by ratio."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+
+import numpy as np
+from msgspec.structs import replace
+
+from evalviz.core.errors import EvalvizError, UsageError
+from evalviz.core.recipe import PIXEL_FIELDS
+from evalviz.datasets.storage import Reader
+from evalviz.datasets.trajectory import Layout, Trajectory
+
+SEEING = (PIXEL_FIELDS | {"skip", "stack_of", "stack_order"}) - {"strides", "padding"}
+
+
+def reconcile(layout: Layout, recipe: dict[str, object]) -> tuple[bool, list[str]]:
+    """Whether frames must be transposed to suit `recipe`, and the fields that still differ."""
+    differing = [
+        name
+        for name in sorted(SEEING & set(layout.recipe) & set(recipe))
+        if _listed(layout.recipe[name]) != _listed(recipe[name])
+    ]
+    square = len(layout.frame_shape) == 3 and layout.frame_shape[1] == layout.frame_shape[2]
+    turn = square and {layout.recipe.get("axes"), recipe.get("axes")} == {"upright", "transposed"}
+    return turn, [name for name in differing if not (turn and name == "axes")]
+
+
+def _listed(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def shared_layout(readers: Sequence[Reader]) -> tuple[Layout, list[str]]:
+    """The first data set's layout, if all fit it, and warnings about those that differ subtly."""
+    first, warnings = readers[0], []
+    layout = first.layout
+
+    def shape(one: Layout) -> str:
+        named = f" ({len(one.actions)} of them)" if one.actions and layout.actions else ""
+        return (
+            f"{one.dtype} observations of {list(one.observation_shape)} in {one.stack} frames and "
+            f"{one.action_dtype} actions of {list(one.action_shape)}{named}"
+        )
+
+    for reader in readers[1:]:
+        if shape(reader.layout) != shape(first.layout):
+            raise EvalvizError(
+                f"{reader.path}: has {shape(reader.layout)}, "
+                f"but {first.path} has {shape(first.layout)}. Mix like with like."
+            )
+        turn, differing = reconcile(reader.layout, first.layout.recipe)
+        if turn:
+            warnings.append(f"{reader.path}: its frames were transposed to match {first.path}.")
+        if differing:
+            warnings.append(
+                f"{reader.path}: was preprocessed with another "
+                f"{', '.join(differing)} than {first.path}."
+            )
+        if reader.layout.game != first.layout.game:
+            warnings.append(f"{reader.path}: is not known to be of the same game as {first.path}.")
+            layout = replace(layout, game=None)
+    return layout, warnings
+
+
+def quotas(
+    readers: Sequence[Reader], ratio: Sequence[Fraction] | None, total: int | None
+) -> list[int]:
+    """How many leading transitions each gives. By default a mix is as large as its ratio allows."""
+    sizes = [sum(about.steps for about in reader.episodes) for reader in readers]
+    weights = list(ratio or map(Fraction, sizes))
+    if len(weights) != len(readers) or min(weights) < 0 or not any(weights):
+        raise UsageError(
+            f"--ratio needs {len(readers)} shares, one for each data set, such as 1,3."
+        )
+    shares = [weight / sum(weights) for weight in weights]
+    most = math.floor(min(size / share for size, share in zip(sizes, shares, strict=True) if share))
+    if total is not None and total > most:
+        raise EvalvizError(
+            f"These data sets give {most:,} transitions at most in that ratio. Lower --transitions."
+        )
+    exact = [share * (total or most) for share in shares]
+    counts = [math.floor(amount) for amount in exact]
+    for i in sorted(range(len(exact)), key=lambda i: counts[i] - exact[i])[
+        : (total or most) - sum(counts)
+    ]:
+        counts[i] += 1
+    return counts
+
+
+def mixed(readers: Sequence[Reader], counts: Sequence[int]) -> Iterator[Trajectory]:
+    left = sum(counts)
+    for reader, count in zip(readers, counts, strict=True):
+        turn = reconcile(reader.layout, readers[0].layout.recipe)[0]
+        change: Callable[[np.ndarray], np.ndarray] | None = (
+            (lambda frame: frame.swapaxes(1, 2)) if turn else None
+        )
+        for number, about in enumerate(reader.episodes):
+            if not count:
+                break
+            episode = reader.trajectory(number).part(0, min(about.steps, count), change)
+            count, left = count - episode.about.steps, left - episode.about.steps
+            if not count and left and not episode.about.terminated:
+                # Formats with only a `done` flag would fuse an unfinished tail with the next file.
+                episode = dataclasses.replace(
+                    episode,
+                    about=replace(episode.about, truncated=True, cut=not episode.about.whole),
+                )
+            yield episode
+
+
+def cail_name(readers: Sequence[Reader], counts: Sequence[int]) -> str:
+    """Each part's mean return over its finished episodes, rounded as CAIL rounds it."""
+    means = []
+    for reader, count in zip(readers, counts, strict=True):
+        ends = np.cumsum([about.steps for about in reader.episodes])
+        taken = [
+            about for about, end in zip(reader.episodes, ends, strict=True) if end <= count
+        ] or reader.episodes[:1]
+        finished = [about for about in taken if about.whole] or taken
+        means += [round(statistics.fmean(about.total for about in finished), 2)] * bool(count)
+    return f"size{sum(counts)}_reward_{'_'.join(map(str, means))}.pth"

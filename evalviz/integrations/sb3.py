@@ -1,0 +1,126 @@
+"""Records trajectories during Stable-Baselines3 training."""
+
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from evalviz.core.errors import EvalvizError, require
+from evalviz.core.files import atomic, check_new
+from evalviz.datasets.storage import Writer
+from evalviz.datasets.trajectory import Layout, Recorder
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.callbacks import BaseCallback
+else:
+    BaseCallback = require("stable_baselines3.common.callbacks", "sb3").BaseCallback
+
+COMMIT_SECONDS = 2
+LONGEST_HELD = 100_000  # steps; a longer episode is written in parts, to bound memory
+MOST_CHANNELS = 16
+
+
+class TrajectoryCallback(BaseCallback):
+    """Writes every environment's episodes to a data set, as the agent saw them.
+
+    Each is added once it ends, so the file is whole even if training is killed. The callback can
+    serve several `learn` calls; `next_iteration` numbers them, and `verbose=1` prints each step.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, force: bool = False, verbose: int = 0
+    ) -> None:
+        super().__init__(verbose)
+        self.path, self.iteration = Path(path), 0
+        check_new(self.path, force)
+        self._writer: Writer | None = None
+        self._recorders: list[Recorder] = []
+        self._committed = 0.0
+
+    def next_iteration(self) -> None:
+        self.iteration += 1
+
+    def _on_training_start(self) -> None:
+        observations, space = self.model._last_obs, self.training_env.action_space
+        if not isinstance(observations, np.ndarray):
+            raise EvalvizError(
+                "Dict observations cannot be recorded. Wrap the environment in FlattenObservation."
+            )
+        first = np.atleast_1d(observations[0])
+        stack = len(first) if first.ndim == 3 and len(first) <= MOST_CHANNELS else 1
+        self._layout = Layout(
+            frame_shape=(len(first) // stack, *first.shape[1:]),
+            dtype=first.dtype.name,
+            stack=stack,
+            action_shape=space.shape or (),
+            action_dtype=np.dtype(space.dtype).name,
+            actions=tuple(map(str, range(space.n))) if type(space).__name__ == "Discrete" else (),  # type: ignore[attr-defined]
+        )
+        if not self._recorders:
+            with atomic(self.path) as partial:
+                empty = Writer(partial, self._layout)
+                empty.commit()
+                empty.close()
+        self._writer = Writer(self.path)
+        self._recorders = [
+            Recorder(self._layout, self._frames(observation)) for observation in observations
+        ]
+
+    def _frames(self, observation: Any) -> list[np.ndarray]:
+        return np.split(np.atleast_1d(observation), self._layout.stack)
+
+    def _on_step(self) -> bool:
+        # These names are the ones that on-policy and off-policy loops both have.
+        step = self.locals
+        actions = step.get("clipped_actions", step["actions"])
+        for env, (done, info) in enumerate(zip(step["dones"], step["infos"], strict=True)):
+            recorder, reward, observation = (
+                self._recorders[env],
+                float(step["rewards"][env]),
+                step["new_obs"][env],
+            )
+            # After an automatic reset, `new_obs` already belongs to the next episode.
+            reached = info["terminal_observation"] if done else observation
+            recorder.step(
+                self._frames(reached),
+                action=np.array(actions[env]),
+                reward=reward,
+                iteration=self.iteration,
+            )
+            if self.verbose:
+                print(
+                    f"iteration {self.iteration} env {env} step {len(recorder) - 1}: "
+                    f"action {actions[env]}, reward {reward:g}"
+                )
+            if done or len(recorder) >= LONGEST_HELD:
+                self._write(
+                    env, terminated=bool(done and not info.get("TimeLimit.truncated")), cut=not done
+                )
+                self._recorders[env] = Recorder(self._layout, self._frames(observation))
+        return True
+
+    def _write(self, env: int, terminated: bool = False, cut: bool = True) -> None:
+        assert self._writer
+        origin = f"{type(self.model).__name__} training, environment {env}"
+        self._writer.add(
+            self._recorders[env].finish(
+                terminated=terminated,
+                cut=cut,
+                truncated=not terminated,
+                origin=origin,
+                iteration=self.iteration,
+            )
+        )
+        if time.monotonic() - self._committed > COMMIT_SECONDS:
+            self._writer.commit()
+            self._committed = time.monotonic()
+
+    def _on_training_end(self) -> None:
+        assert self._writer
+        for env, recorder in enumerate(self._recorders):
+            if len(recorder):
+                self._write(env)
+        self._writer.commit()
+        self._writer.close()

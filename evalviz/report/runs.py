@@ -1,0 +1,57 @@
+"""A training run as a report sees it, whatever it was read from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalviz.results.runs import Point
+
+
+@dataclass
+class Score:
+    """One checkpoint's mean over its games. `film` is a path inside the report's folder."""
+
+    step: float | None
+    mean: float
+    label: str = ""
+    games: int | None = None
+    ci95: tuple[float, float] | None = None
+    film: str | None = None
+    point: Point | None = None  # where its games are, if in a store
+
+
+@dataclass
+class Curve:
+    """`protocol` is None where the source does not say, and `unit` is what the steps count."""
+
+    name: str
+    algorithm: str
+    game: str
+    seed: str | None
+    source: str
+    scores: list[Score]
+    unit: str | None = None
+    best: Score | None = None
+    protocol: str | None = None
+    rules: str = ""
+    weights: str = ""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def final(self) -> Score:
+        """A file kept for being the best is no final checkpoint, if there is any other."""
+        plain = [
+            score
+            for score in self.scores
+            if score.step is not None or "best" not in score.label.lower()
+        ]
+        return (plain or self.scores)[-1]
+
+    @property
+    def placed(self) -> list[tuple[float, float]]:
+        """(step, mean) in order, with the mean of any that share a step."""
+        at: dict[float, list[float]] = {}
+        for score in self.scores:
+            if score.step is not None:
+                at.setdefault(score.step, []).append(score.mean)
+        return [(step, sum(means) / len(means)) for step, means in sorted(at.items())]

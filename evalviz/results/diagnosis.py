@@ -1,0 +1,69 @@
+"""What `diagnose` finds, kept in the store so that it can join the report."""
+
+import msgspec
+
+from evalviz.core.series import Checkpoint
+from evalviz.results.store import Store
+
+DIAGNOSIS_FORMAT = 1
+MEASURES = {
+    "mean_max_q": "mean maximum Q",
+    "q_spread": "spread of Q across states",
+    "td_error": "TD error",
+    "action_gap": "action gap",
+    "entropy": "softmax entropy, nats",
+    "churn": "share of actions changed",
+    "dormant": "share of dormant units",
+    "bias": "bias: Q minus return",
+}
+
+
+class Assumptions(msgspec.Struct, frozen=True):
+    """How the agent is taken to have been trained. TD error and returns rest on these."""
+
+    discount: float
+    clip_rewards: bool
+    life_ends_episode: bool
+
+    def describe(self) -> str:
+        rewards = "rewards clipped to their sign" if self.clip_rewards else "rewards unclipped"
+        lives = (
+            "a lost life ends the return"
+            if self.life_ends_episode
+            else "returns run to the game's end"
+        )
+        return f"discount {self.discount:g}, {rewards}, {lives}"
+
+
+class Finding(Checkpoint, frozen=True, kw_only=True):
+    """docs/datasets.md defines each measure. `pairs` samples (predicted Q, realised return)."""
+
+    mean_max_q: float
+    q_spread: float
+    td_error: float
+    action_gap: float
+    entropy: float
+    churn: float | None
+    dormant: float | None
+    bias: float | None
+    collapsed: bool
+    pairs: list[tuple[float, float]]
+
+
+class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    game: str
+    states: int
+    data: str
+    assumptions: Assumptions
+    checkpoints: list[Finding]
+    warnings: list[str]
+
+
+def save_diagnosis(store: Store, key: str, diagnosis: Diagnosis) -> None:
+    store.remember("diagnosis", key, diagnosis)
+
+
+def read_diagnoses(store: Store) -> list[Diagnosis]:
+    rows = store.query("SELECT body FROM memos WHERE kind = 'diagnosis'")
+    return sorted((store.decode(body, Diagnosis) for (body,) in rows), key=lambda found: found.name)

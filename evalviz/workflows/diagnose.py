@@ -1,0 +1,207 @@
+"""Runs every checkpoint of a series over the same held-out states."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from evalviz.core.episode import RANDOM
+from evalviz.core.errors import EvalvizError, UsageError
+from evalviz.core.files import check_writable, write_text
+from evalviz.core.progress import Progress
+from evalviz.core.recipe import applicable
+from evalviz.core.series import Problem
+from evalviz.core.text import csv_text, file_stem, listing
+from evalviz.datasets.dataset import Dataset, open_dataset
+from evalviz.datasets.diagnostics import Measure, Sample
+from evalviz.datasets.exports import Target
+from evalviz.datasets.mixing import reconcile
+from evalviz.datasets.recording import record
+from evalviz.evaluation.context import Context, open_context
+from evalviz.evaluation.options import Options, parse, split
+from evalviz.evaluation.plan import choose, find_series, plan
+from evalviz.evaluation.results import score
+from evalviz.evaluation.run import Run
+from evalviz.evaluation.tasks import Failure
+from evalviz.games.catalogue import action_set
+from evalviz.games.start import open_session
+from evalviz.report.diagnosis import draw_diagnosis
+from evalviz.results.diagnosis import (
+    DIAGNOSIS_FORMAT,
+    MEASURES,
+    Assumptions,
+    Diagnosis,
+    Finding,
+    save_diagnosis,
+)
+from evalviz.results.summary import to_json
+from evalviz.workflows.data import write_recording
+
+HELD_OUT_SEED = -(2**40)  # far from every seed that scores
+HELD_OUT_EPSILON = 0.05
+ENDINGS = (".diagnosis.json", ".diagnosis.csv", ".diagnosis.png")
+
+
+class DiagnoseOptions(msgspec.Struct, frozen=True, kw_only=True):
+    data: str | None = None
+    states: Annotated[int, msgspec.Meta(ge=2, le=20_000)] = 1000
+    discount: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.99
+    clip: bool | None = None
+    life_ends: bool | None = None
+
+
+class Diagnoses(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = DIAGNOSIS_FORMAT
+    errors: list[Problem]
+    warnings: list[str]
+    series: list[Diagnosis]
+    outputs: list[str] = []
+
+
+def diagnose(
+    sources: list[str], folder: Path, given: dict[str, Any], progress: Progress
+) -> Diagnoses:
+    own, settings = split(DiagnoseOptions, given), parse(Options, given)
+    found, data = find_series(sources, settings), open_dataset(own.data) if own.data else None
+    if any(series.pattern == RANDOM for series in found):
+        raise UsageError("The random policy has no Q values to diagnose. Name checkpoints.")
+    check_writable(folder / ENDINGS[0])
+    series, outputs = [], []
+    with open_context(settings, progress) as context:
+        for run in plan(context, [(one, settings) for one in found]):
+            diagnosis = _diagnose(context, run, own, data)
+            if diagnosis.checkpoints:
+                save_diagnosis(context.store, run.stored([]).id, diagnosis)
+                series.append(diagnosis)
+                outputs += _write(folder, diagnosis)
+        warnings = [
+            *context.warnings,
+            *(f"{d.name}: {warning}" for d in series for warning in d.warnings),
+        ]
+        return Diagnoses(errors=context.errors, warnings=warnings, series=series, outputs=outputs)
+
+
+def _diagnose(context: Context, run: Run, own: DiagnoseOptions, data: Dataset | None) -> Diagnosis:
+    atari = run.game.atari
+    assumptions = Assumptions(
+        own.discount,
+        atari if own.clip is None else own.clip,
+        (atari and run.recipe.life_refill) if own.life_ends is None else own.life_ends,
+    )
+    with tempfile.TemporaryDirectory(prefix="evalviz-", ignore_cleanup_errors=True) as scratch:
+        data = data or _held_out(context, run, 3 * own.states, Path(scratch) / "states.evd")
+        sample, warnings = _sample(data, run, own, assumptions)
+    [result] = score(context, [run])
+
+    def tasks() -> Any:
+        for checkpoint in result.checkpoints:
+            agent = run.agent(checkpoint)
+            games = tuple(
+                context.store.episode(agent.setup.key, run.options.seed, i)
+                for i in range(len(checkpoint.returns))
+            )
+            yield Measure(agent, sample, games, assumptions)
+
+    measured = {}
+    context.progress.start(f"Diagnosing {run.name}", len(result.checkpoints))
+    for results in context.local.run(tasks()):
+        for task, outcome in results:
+            if isinstance(outcome, Failure):
+                context.fail(task.agent.path, outcome.message)
+            else:
+                measured[task.agent.path] = outcome
+            context.progress.advance()
+    context.progress.finish()
+
+    findings, before = [], None
+    for checkpoint in (c for c in run.chosen if c.path in measured):
+        measures, greedy = measured[checkpoint.path]
+        churn: float | None = None if before is None else float((greedy != before).mean())
+        findings.append(Finding(**msgspec.structs.asdict(checkpoint), **measures, churn=churn))
+        before = greedy
+    if dead := [finding.label for finding in findings if finding.collapsed]:
+        warnings.append(
+            f"collapsed network at {listing(dead)}: its Q values are the same in every state."
+        )
+    return Diagnosis(
+        name=run.name,
+        game=run.game.label,
+        states=len(sample.states),
+        data=own.data or "recorded from the first, middle and last checkpoints",
+        assumptions=assumptions,
+        checkpoints=findings,
+        warnings=[*result.warnings, *warnings],
+    )
+
+
+def _held_out(context: Context, run: Run, transitions: int, path: Path) -> Dataset:
+    noisy = dataclasses.replace(run, protocol=replace(run.protocol, epsilon=HELD_OUT_EPSILON))
+    sources = [(noisy, checkpoint) for checkpoint in choose(run.series, Options(pick=3))]
+    write_recording(Target(path, "evalviz"), record(context, sources, HELD_OUT_SEED, transitions))
+    return open_dataset(path)
+
+
+def _sample(
+    data: Dataset, run: Run, own: DiagnoseOptions, assumptions: Assumptions
+) -> tuple[Sample, list[str]]:
+    session = open_session(run.agent(run.chosen[0]).setup, HELD_OUT_SEED, 0, run.code)
+    session.begin()
+    session.close()
+    state, layout = session.state(), data.layout
+    if layout.observation_shape != state.shape or (layout.game or run.game.label) != run.game.label:
+        raise EvalvizError(
+            f"{own.data}: holds {layout.game or 'some game'} in observations "
+            f"of {list(layout.observation_shape)}, but "
+            f"{run.name} plays {run.game.label} from {list(state.shape)}. "
+            "Record data from this series."
+        )
+    rows = np.unique(np.linspace(0, len(data) - 1, own.states).astype(int))
+    batch = data[rows]
+    count = len(action_set(run.game, run.recipe))
+    actions = batch.action.reshape(len(rows), -1)
+    if (
+        actions.shape[1] > 1
+        or not np.isin(actions, range(count)).all()
+        or len(layout.actions) not in (0, count)
+    ):
+        raise EvalvizError(
+            f"{own.data}: has other actions than the {count} of {run.name}. "
+            "Record data from this series."
+        )
+    ends = batch.terminated
+    if assumptions.life_ends_episode and "lives" in batch.info:
+        earlier = data[np.maximum(rows - 1, 0)]
+        ends = ends | (
+            (earlier.episode == batch.episode) & (batch.info["lives"] < earlier.info["lives"])
+        )
+    turn, differing = reconcile(layout, applicable(run.recipe))
+    states, following = (
+        np.ascontiguousarray(array.swapaxes(2, 3) if turn else array, state.dtype)
+        for array in (batch.observation, batch.next_observation)
+    )
+    rewards = np.sign(batch.reward) if assumptions.clip_rewards else batch.reward
+    warnings = [
+        (
+            f"{own.data} was preprocessed with another {', '.join(differing)}, "
+            "so these figures may mislead."
+        )
+    ] * bool(differing)
+    return Sample(states, actions[:, 0].astype(int), rewards, following, ends), warnings
+
+
+def _write(folder: Path, diagnosis: Diagnosis) -> list[str]:
+    whole, table, picture = (folder / (file_stem(diagnosis.name) + ending) for ending in ENDINGS)
+    columns = ("path", "step", "unit", *MEASURES, "collapsed")
+    write_text(
+        whole, to_json(Diagnoses(errors=[], warnings=diagnosis.warnings, series=[diagnosis]))
+    )
+    write_text(
+        table,
+        csv_text(columns, ([getattr(f, name) for name in columns] for f in diagnosis.checkpoints)),
+    )
+    draw_diagnosis(picture, diagnosis)
+    return [str(path) for path in (picture, table, whole)]

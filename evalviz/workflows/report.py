@@ -1,0 +1,142 @@
+"""From stores and score tables to a folder of tables, figures and a page."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from evalviz.core.episode import Setup
+from evalviz.core.files import check_writable, write_text
+from evalviz.core.progress import Progress
+from evalviz.core.series import Checkpoint, Series
+from evalviz.evaluation.context import Context, open_context
+from evalviz.evaluation.options import Options
+from evalviz.evaluation.run import Run
+from evalviz.evaluation.survey import memo_key
+from evalviz.evaluation.tasks import Agent
+from evalviz.report.diagnosis import diagnosis_picture
+from evalviz.report.figures import write_figures
+from evalviz.report.inputs import file_curves, is_store, stored_curve
+from evalviz.report.options import ReportOptions
+from evalviz.report.page import write_page
+from evalviz.report.runs import Curve
+from evalviz.report.study import Study, comparable, compare
+from evalviz.report.tables import tables, write_tables
+from evalviz.results.diagnosis import read_diagnoses
+from evalviz.results.runs import StoredRun, merge_into, read_runs
+from evalviz.results.store import DEFAULT_STORE, Store
+from evalviz.results.summary import summarise, to_json
+
+FILM_STEPS = 300
+
+
+def report(
+    inputs: Sequence[str], folder: Path, options: ReportOptions, progress: Progress
+) -> tuple[Study, list[Path]]:
+    paths = list(dict.fromkeys(map(Path, inputs or [DEFAULT_STORE])))
+    check_writable(folder / "index.html")
+    stores = [path for path in paths if is_store(path) or not inputs]
+    curves = [curve for path in paths if path not in stores for curve in file_curves(path)]
+    # Several stores are joined in a scratch one, so that shards of a run count as that one run.
+    with (
+        open_context(Options(store=":memory:"), progress) as context,
+        contextlib.ExitStack() as stack,
+    ):
+        opened = [stack.enter_context(Store(path, create=False)) for path in stores]
+        for store in opened if len(opened) > 1 else ():
+            merge_into(context.store, store)
+        if len(opened) == 1:
+            context.store = opened[0]
+        return _write(context, read_runs(context.store), curves, folder, options)
+
+
+def report_runs(
+    context: Context, runs: Sequence[Run], folder: Path, options: ReportOptions
+) -> list[Path]:
+    """A job reports on its own runs, whatever else its store holds."""
+    own = {run.stored([]).id for run in runs}
+    study, written = _write(
+        context, [run for run in read_runs(context.store) if run.id in own], [], folder, options
+    )
+    context.warnings += study.warnings
+    return written
+
+
+def _write(
+    context: Context,
+    stored: list[StoredRun],
+    others: list[Curve],
+    folder: Path,
+    options: ReportOptions,
+) -> tuple[Study, list[Path]]:
+    pairs = [(run, stored_curve(context.store, run)) for run in stored]
+    curves, warnings = comparable([*(curve for _, curve in pairs), *others], options)
+    if options.films:
+        kept = set(map(id, curves))
+        warnings += _films(context, [pair for pair in pairs if id(pair[1]) in kept], folder)
+    study = compare(curves, options, warnings)
+    found, figures = tables(study), write_figures(folder, study)
+    diagnoses = {d.name: diagnosis_picture(d) for d in read_diagnoses(context.store)}
+    write_page(folder / "index.html", study, curves, found, figures, diagnoses)
+    write_text(folder / "report.json", to_json(study))
+    return study, [
+        folder / "index.html",
+        folder / "report.json",
+        *write_tables(folder, found),
+        *figures,
+    ]
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Recorded(Run):
+    """A run filmed from its records alone, so its checkpoints may be long gone."""
+
+    setup: Setup
+
+    def agent(self, checkpoint: Checkpoint) -> Agent:
+        return Agent(self.setup, checkpoint.path)
+
+
+def _films(context: Context, pairs: list[tuple[StoredRun, Curve]], folder: Path) -> list[str]:
+    from evalviz.film.options import FilmOptions
+    from evalviz.film.studio import make_film
+
+    store, before, progress = context.store, len(context.errors), context.progress
+    progress.start("Filming", sum(len(curve.scores) for _, curve in pairs))
+    context.progress = Progress()
+    for stored, curve in pairs:
+        series = Series(
+            name=stored.name,
+            folder=stored.folder,
+            pattern=stored.pattern,
+            checkpoints=tuple(p.checkpoint for p in stored.points),
+        )
+        for score in curve.scores:
+            assert score.point
+            point, setup = score.point, store.setup(score.point.setup)
+            run = _Recorded(
+                setup=setup, series=series, chosen=(point.checkpoint,), options=Options(seed=point.seed),
+                algorithm=stored.algorithm, train_seed=stored.train_seed, game=setup.game,
+                protocol=setup.protocol, protocol_reason="", recipe=setup.recipe, origins={}, dialect="",
+            )  # fmt: skip
+            result = summarise(
+                point.checkpoint,
+                store.outcomes(point.setup, point.seed, point.episodes),
+                setup.game,
+            )
+            name = f"films/{memo_key(stored.id, point)[:16]}.gif"
+            if (folder / name).is_file() or make_film(
+                context,
+                folder / name,
+                [(run, run.result([result], []))],
+                FilmOptions(clip_steps=FILM_STEPS),
+            ):
+                score.film = name
+            progress.advance()
+    context.progress = progress
+    progress.finish()
+    return (
+        [f"No film of {problem}" for problem in context.errors[before:]]
+        if pairs
+        else ["Only runs from a store can be filmed."]
+    )
