@@ -169,4 +169,6 @@ def rliable(table, baselines):
 
 if __name__ == "__main__":
     print(globals()[sys.argv[1]](*sys.argv[2:]), flush=True)
+    for child in multiprocessing.active_children():
+        child.kill()
     os._exit(0)  # a peer is not charged for a slow shutdown

@@ -75,8 +75,10 @@ def read_facts(data: bytes, recipe: Recipe) -> Facts:
     net = members[0]
     every = [*net.convs, *net.dense, *net.value, *filter(None, [net.embedding])]
     digest = hashlib.sha256()
-    for layer in every:
-        digest.update(np.ascontiguousarray(layer.weight).data)
+    for member in layers.members:
+        for layer in (*member, *filter(None, (layer.norm for layer in member))):
+            for part in layer.parts.values():
+                digest.update(np.ascontiguousarray(part).data)
     with damage_reported():
         fields = _head_fields(weights, layers, net) | _module_fields(weights, net)
         fields |= _trainer_fields(weights.notes, bool(net.convs))
@@ -223,6 +225,8 @@ def _trainer_fields(notes: dict[str, Any], pixels: bool) -> Fields:
         fields["scale"] = 255.0 if config["observation_scaler"]["type"] == "pixel" else 1.0
         if encoder.get("filters"):
             fields["strides"] = [stride for _, _, stride in encoder["filters"]]
+        if config["q_func_factory"]["type"] == "iqn":
+            fields["fractions"] = "ends"
         if config["q_func_factory"]["type"] == "qr":
             fields["head"] = "quantile"
     return fields

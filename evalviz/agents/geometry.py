@@ -35,9 +35,12 @@ def geometries(
     options = [USUAL_STRIDES.get(kernel[0], (1,)) for kernel in kernels]
     if pooled_stages or count > MAX_SEARCHED:
         options = [(1,)] * count
+    # A stack that opens like DeepMind's keeps its strides more surely than its input size.
+    cost = 4 if kernels[0][0] == 8 else 2
     ranks = product(*(range(len(option)) for option in options))
     stridings = [
-        (2 * sum(map(bool, r)), tuple(o[i] for o, i in zip(options, r, strict=True))) for r in ranks
+        (cost * sum(map(bool, r)), tuple(o[i] for o, i in zip(options, r, strict=True)))
+        for r in ranks
     ]
     paddings = [
         (0, (0,) * count),

@@ -145,6 +145,8 @@ class _Builder:
         if net.embedding is None or layer is not net.embedded:
             return x
         fractions = (np.arange(IQN_FRACTIONS)[:, None] + 0.5) / IQN_FRACTIONS
+        if self.recipe.fractions == "ends":
+            fractions = np.linspace(0, 1, IQN_FRACTIONS)[:, None]
         cosines = np.cos(np.pi * fractions * np.arange(1, net.embedding.inputs + 1))
         gates = np.maximum(cosines @ net.embedding.weight.T + _bias(net.embedding), 0)
         spread = self.add("Mul", self.graph.reshape(x, -1, 1, layer.inputs), gates)

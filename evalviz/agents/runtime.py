@@ -22,7 +22,6 @@ def open_session(model: bytes) -> Any:
     options.intra_op_num_threads = options.inter_op_num_threads = 1  # the cores go to games
     options.log_severity_level = 4
     options.enable_mem_pattern = False  # batches change size as games end
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
@@ -40,6 +39,8 @@ def serialise(graph: Graph, state: np.ndarray) -> bytes:
     for name, array in graph.constants.items():
         head = b"".join(_field(1, side) for side in array.shape)
         head += _field(2, ELEMENT_TYPES[array.dtype.name]) + _field(8, name)
+        if array.dtype == np.float32:  # dead units decay to subnormals, which are very slow
+            array = array * (np.abs(array) >= np.finfo(np.float32).tiny)
         parts.append(_field(5, head + _field(9, array.tobytes())))
     parts.append(_field(11, _value("state", state.dtype.name, state.shape[1:])))
     if graph.noise_size:

@@ -147,7 +147,9 @@ def _streams(dense: list[Layer]) -> Streams:
     orders = permutations(dense) if len(dense) <= MAX_SHUFFLED else iter([tuple(dense)])
     for order in orders:  # the file's own order comes first, and nearly always fits
         if found := list(filter(_valid, _deal(list(order), ([], [], [])))):
-            return max(found, key=_plausibility)
+            return max(
+                found, key=lambda streams: (_plausibility(streams), _in_step(streams, dense))
+            )
     shapes = [f"{layer.name} {list(layer.weight.shape)}" for layer in dense]
     raise BadFile(
         f"has dense layers that form neither one chain nor two streams: {listing(shapes, 8)}. "
@@ -175,6 +177,12 @@ def _valid(streams: Streams) -> bool:
     wide, narrow = action[-1].outputs, value[-1].outputs
     joined = width == value[0].inputs and (not shared or shared[-1].outputs in (width, 2 * width))
     return joined and wide > narrow and wide % narrow == 0
+
+
+def _in_step(streams: Streams, dense: list[Layer]) -> bool:
+    """Whether the stream that is declared first at its start is so at its end as well."""
+    _, action, value = streams
+    return not value or len({dense.index(action[i]) < dense.index(value[i]) for i in (0, -1)}) == 1
 
 
 def _likeness(first: Layer, second: Layer) -> int:

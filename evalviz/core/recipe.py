@@ -42,6 +42,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
     layout: Literal["actions_first", "atoms_first"] = "actions_first"
     support: tuple[Number, Number] = (-10.0, 10.0)
+    fractions: Literal["midpoints", "ends"] = "midpoints"
     dueling: Literal["mean", "max", "sum"] = "mean"
     noise: bool = False
 

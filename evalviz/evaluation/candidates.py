@@ -88,7 +88,7 @@ def _tweaks(evidence: Evidence, recipe: Recipe) -> list[Fields]:
     if recipe.observation != "vector" and not evidence.observed:
         changes.append({"scale": 1.0 if recipe.scale > 1 else 255.0})
     if recipe.observation == "ram":
-        changes += [{"skip": 3, "skip_jitter": 1}, {"skip": 1}]
+        changes.append({"skip": 3, "skip_jitter": 1})
     if recipe.observation == "pixels":
         changes.append({"pool": "rgb" if recipe.pool == "none" else "none"})
         changes.append({"start": (), "restart": (), "life_refill": False})

@@ -43,7 +43,10 @@ class Cluster:
             if not flying:
                 return
             try:
-                done = self._dask.wait(list(flying), timeout=5, return_when="FIRST_COMPLETED").done
+                with self._client.as_current():
+                    done = self._dask.wait(
+                        list(flying), timeout=5, return_when="FIRST_COMPLETED"
+                    ).done
             except TimeoutError:  # look again for workers that have joined
                 continue
             except Exception as error:

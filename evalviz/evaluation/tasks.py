@@ -63,7 +63,6 @@ class Play:
     agent: Agent
     seed: int
     indices: tuple[int, ...]
-    limit: int | None = None
 
     def run(self, accelerate: Accelerate | None = None) -> Iterator[Episode]:
         from evalviz.rollout.play import DEVICE_LANES, LANES, play
@@ -82,7 +81,6 @@ class Play:
             self.seed,
             self.indices,
             code=self.agent.code,
-            limit=self.limit,
             lanes=DEVICE_LANES if accelerate else LANES,
         )
 

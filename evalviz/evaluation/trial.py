@@ -192,10 +192,17 @@ class _Trial:
     def _play(self, field: list[Any], budget: tuple[int, int]) -> list[list[Tally]]:
         """Short games are kept too, so that even an unconfirmed trial repeats at once."""
         (games, steps), store, progress = budget, self.context.store, self.context.progress
-        agents = [self.agent(fields) for fields in field]
+        # The budget is in frames, or a recipe that skipped fewer would have less time to lose in.
+        setup = self._agent.setup
+        frames = steps * (setup.recipe.skip if setup.game.atari else 1)
+        rules = msgspec.structs.replace(setup.protocol, max_frames=frames)
+        agents = [
+            replace(agent, setup=msgspec.structs.replace(agent.setup, protocol=rules))
+            for agent in map(self.agent, field)
+        ]
 
         def key(agent: Agent, index: int) -> str:
-            return f"{TRIAL_VERSION} {agent.setup.key} {index} {steps}"
+            return f"{TRIAL_VERSION} {agent.setup.key} {index}"
 
         tasks = []
         for agent in dict.fromkeys(agents):
@@ -203,7 +210,7 @@ class _Trial:
                 i for i in range(games) if store.recall("trial game", key(agent, i), Tally) is None
             ]
             tasks += [
-                Play(agent, TRIAL_SEED, tuple(missing[i : i + 2]), steps)
+                Play(agent, TRIAL_SEED, tuple(missing[i : i + 2]))
                 for i in range(0, len(missing), 2)
             ]
         if tasks:
@@ -246,5 +253,5 @@ def _beats(first: list[Tally], second: list[Tally], floor: list[Tally] | None = 
             for group in (first, second)
         )
     )
-    share = 0.15 * abs(_merit(second) - _merit(floor)) if floor else 0.25 * abs(_merit(second))
+    share = 0.15 * abs(_merit(second) - _merit(floor)) if floor else 0.4 * abs(_merit(second))
     return _merit(first) - _merit(second) > max(2 * error, share, 3)

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-trainers lint films docs benchmark
+
+demo: .venv/core.stamp
+	$(BIN)/evalviz demo
+
+test: .venv/test.stamp
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-trainers: .venv-trainers
+	.venv-trainers/bin/pytest -q --noconftest tests/trainers
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+films: demo
+	$(BIN)/evalviz render checkpoints/dueling_breakout --layout grid --scale 1 -o gifs/grid.gif
+	$(BIN)/evalviz demo --at 100k,1M --clip-steps 240 --overlay q,value,curve,saliency -o gifs/overlays.gif
+
+docs: .venv/core.stamp
+	$(BIN)/python docs/make_commands.py
+
+benchmark: .venv/test.stamp .venv-trainers
+	$(BIN)/python benchmarks/run.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.stamp: requirements/%.txt requirements/core.txt pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -r $< -e .
+	touch $@
+
+.venv-trainers: requirements/trainers.txt
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q -r $< -e .
+	touch $@

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=80,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+os.environ |= {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+@pytest.fixture(autouse=True)
+def workdir(tmp_path_factory, monkeypatch):
+    """Unlike tmp_path, it is not named after the test, whose name may hold a game's."""
+    folder = tmp_path_factory.mktemp("work")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = os.environ.get("EVALVIZ_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("EVALVIZ_TEST_DATA names no folder of third-party files")
+    return Path(folder)

@@ -1,0 +1,151 @@
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from click.testing import CliRunner
+from PIL import Image, ImageSequence
+from torch import nn
+
+import evalviz
+from evalviz.agents.dialects import recognise
+from evalviz.agents.fit import Evidence
+from evalviz.agents.network import examine, load_network
+from evalviz.cli import main
+from evalviz.core.code import NO_CODE
+from evalviz.core.episode import Setup
+from evalviz.core.protocol import Protocol
+from evalviz.core.recipe import Recipe
+from evalviz.games.catalogue import resolve
+
+ROOT = Path(__file__).resolve().parent.parent
+PONG = ROOT / "checkpoints/dqn_pong"
+BREAKOUT = ROOT / "checkpoints/dueling_breakout"
+PONG_LAST = PONG / "pong_1000000_frame_dqn.pt"
+BREAKOUT_LAST = BREAKOUT / "breakout_1500000_frame_dueling.pt"
+BRIEF = ("--episodes", 2, "--max-frames", 600, "--workers", 1)
+
+
+def cli(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def cli_json(*arguments, status=0):
+    return json.loads(cli(*arguments, "--json", status=status).stdout)
+
+
+def refusal(*arguments, status=1):
+    """The one line that a bad command ends with."""
+    [line] = [
+        line
+        for line in cli(*arguments, status=status).stderr.splitlines()
+        if line.startswith("Error")
+    ]
+    return line
+
+
+def spawn(*arguments, **settings):
+    command = [sys.executable, "-m", "evalviz", *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def returns(result):
+    return [
+        checkpoint["returns"] for series in result["series"] for checkpoint in series["checkpoints"]
+    ]
+
+
+def setup_for(game, recipe=None, **rules):
+    return Setup(
+        weights="",
+        recipe=recipe or Recipe(),
+        game=resolve(game).game,
+        protocol=Protocol(**rules),
+        emulator="",
+    )
+
+
+def opened(path, game="pong", **user):
+    """A file's network and recipe, as inferred without trial play."""
+    content, game_id = Path(path).read_bytes(), resolve(game)
+    facts = examine(content, Recipe(**user), NO_CODE)
+    recipe = Evidence(facts, recognise(facts, str(path)), game_id, user).recipe()[0]
+    return load_network(content, recipe, game_id.game, NO_CODE), recipe
+
+
+def screens(count=3, shape=(4, 84, 84)):
+    return np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
+
+
+def assert_same_q(network, states, expected):
+    expected = np.asarray(expected.detach() if torch.is_tensor(expected) else expected)
+    tolerance = 2e-4 * np.abs(expected).max()
+    assert np.ptp(expected, axis=0).max() > tolerance, "the reference ignores its input"
+    np.testing.assert_allclose(network.q(states), expected, atol=tolerance)
+    np.testing.assert_allclose(network.exact(states[:1]), expected[:1], atol=tolerance)
+
+
+def balancer(skill, variation=0):
+    """A CartPole network. It balances at skill 1, and ignores how the pole is moving at 0."""
+    model = nn.Sequential(nn.Linear(4, 2), nn.ReLU(), nn.Linear(2, 2))
+    lean = torch.tensor([0.05 * skill, 0.2 * skill, 1 + variation * 1e-4, 0.5 * skill**3])
+    model.load_state_dict(
+        {
+            "0.weight": torch.stack([-lean, lean]),
+            "0.bias": torch.zeros(2),
+            "2.weight": torch.eye(2),
+            "2.bias": torch.ones(2),
+        }
+    )
+    return model
+
+
+def cartpole_series(folder, skills=(0, 0.2, 1), variation=0, **about):
+    for i, skill in enumerate(skills, 1):
+        evalviz.save_checkpoint(
+            balancer(skill, variation), folder, 1000 * i, game="CartPole-v1", recipe={}, **about
+        )
+    return Path(folder)
+
+
+def upright(state):
+    """The bundled Pong network as it would be had it been trained on upright frames."""
+    state = {
+        name: tensor.transpose(2, 3).contiguous() if tensor.ndim == 4 else tensor
+        for name, tensor in state.items()
+    }
+    state["fc.0.weight"] = (
+        state["fc.0.weight"].reshape(128, -1, 7, 7).transpose(2, 3).reshape(128, -1)
+    )
+    return state
+
+
+def decode(path):
+    """A film's pictures and how long each shows, in milliseconds."""
+    if Path(path).suffix == ".mp4":
+        import av
+
+        with av.open(str(path)) as film:
+            pictures = [frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]
+            return pictures, [1000 / float(film.streams.video[0].average_rate)] * len(pictures)
+    with Image.open(path) as film:
+        pairs = [
+            (np.asarray(frame.convert("RGB")), frame.info["duration"])
+            for frame in ImageSequence.Iterator(film)
+        ]
+    return [picture for picture, _ in pairs], [duration for _, duration in pairs]

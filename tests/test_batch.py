@@ -1,0 +1,282 @@
+"""A study gives the same rows however it is run, and whatever happens to it on the way."""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import (
+    BREAKOUT,
+    PONG,
+    cartpole_series,
+    cli,
+    cli_json,
+    refusal,
+    returns,
+    spawn,
+    wait_for,
+)
+
+from evalviz.evaluation.options import usable_cores
+
+JOB = 'episodes = 5\n[[runs]]\nsource = "runs/{algorithm}/{game}/seed{seed}"\n'
+GAMES = 200 * 5 + 2 * 5
+
+
+def rows(store):
+    cli("export", "--store", store, "-o", "rows.csv")
+    return Path("rows.csv").read_text()
+
+
+def stored(store="s.sqlite"):
+    with (
+        contextlib.suppress(sqlite3.Error),
+        contextlib.closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as db,
+    ):
+        return db.execute("SELECT count(*) FROM episodes").fetchone()[0]
+    return 0
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A job over 200 CartPole files and two of Breakout, and the rows of an unbroken run."""
+    home = tmp_path_factory.mktemp("study")
+    for i in range(4):
+        cartpole_series(
+            home / f"runs/{'ab'[i % 2]}/CartPole-v1/seed{i // 2}", [n / 150 for n in range(50)], i
+        )
+    (folder := home / "runs/a/breakout/seed0").mkdir(parents=True)
+    for path in BREAKOUT.glob("*_?50000_*"), BREAKOUT.glob("*_50000_*"):
+        shutil.copy(next(path), folder)
+    (home / "job.toml").write_text("max_frames = 800\n" + JOB)
+    with contextlib.chdir(home):
+        assert cli_json("batch", home / "job.toml")["played"] == GAMES
+        return home / "job.toml", rows("evalviz.sqlite")
+
+
+def running(job, *flags, past=0):
+    """A command that is under way, and its workers."""
+    command = spawn("batch", job, "--store", "s.sqlite", "--workers", 2, *flags)
+    wait_for(lambda: stored() > past)
+    return command, psutil.Process(command.pid).children()
+
+
+def assert_gone(processes):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    wait_for(lambda: not any(map(alive, processes)), 20)
+
+
+def test_a_study_killed_twice_resumes_to_the_same_rows(study):
+    job, unbroken = study
+    for past in (100, 400):
+        command, workers = running(job, past=past)
+        command.kill()
+        command.communicate()
+        assert len(workers) == 2
+        assert_gone(workers)
+    assert 0 < cli_json("batch", job, "--store", "s.sqlite")["played"] < GAMES - 400
+    assert rows("s.sqlite") == unbroken
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_leaves_nothing_behind(study, signal_number):
+    command, workers = running(study[0])
+    command.send_signal(signal_number)
+    _, log = command.communicate()
+    assert command.returncode == 130
+    assert "Traceback" not in log
+    assert not any(worker.is_running() for worker in workers)
+    assert 0 < stored() < GAMES
+    assert os.listdir() == ["s.sqlite"]
+
+
+def test_an_interrupted_film_leaves_no_partial_file():
+    command = spawn("render", PONG, "--episodes", 0, "--clip-steps", 0)
+    wait_for(lambda: list(Path().glob("gifs/.evalviz-*.gif")))
+    command.send_signal(signal.SIGINT)
+    command.communicate()
+    assert (command.returncode, os.listdir("gifs")) == (130, [])
+
+
+def test_a_killed_workers_games_are_played_again(study):
+    command, workers = running(study[0], past=50)
+    workers[0].kill()
+    command.communicate()
+    assert command.returncode == 0
+    assert rows("s.sqlite") == study[1]
+
+
+def test_a_full_disk_is_reported_and_destroys_nothing(study):
+    cli("batch", study[0], "--store", "s.sqlite", "--episodes", 1)
+    room = os.path.getsize("s.sqlite") + 30_000
+    command = spawn(
+        "batch",
+        study[0],
+        "--store",
+        "s.sqlite",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+    )
+    assert "s.sqlite: cannot be written" in command.communicate()[1].splitlines()[-1]
+    assert command.returncode == 1
+    assert cli_json("batch", study[0], "--store", "s.sqlite")["played"] <= GAMES * 4 / 5
+    assert rows("s.sqlite") == study[1]
+
+
+def test_shards_merge_to_the_same_rows(study):
+    played = [
+        cli_json("batch", study[0], "--shard", f"{i}/3", "--store", f"{i}.sqlite")["played"]
+        for i in range(3)
+    ]
+    assert sum(played) == GAMES
+    assert min(played) > GAMES / 5
+    assert "lack games" in " ".join(
+        cli_json("report", "0.sqlite", "1.sqlite", "--replicates", 100)["warnings"]
+    )
+    cli("merge", "0.sqlite", "1.sqlite", "2.sqlite", "--store", "s.sqlite")
+    assert rows("s.sqlite") == study[1]
+    assert cli_json("batch", study[0], "--store", "s.sqlite")["played"] == 0
+    assert "counting from 0" in refusal("batch", study[0], "--shard", "3/3", status=2)
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """A scheduler and two workers, in a folder from which no relative checkpoint path leads anywhere."""
+    home = tmp_path_factory.mktemp("cluster")
+    common = [
+        "--scheduler-file",
+        home / "scheduler.json",
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
+
+    def start(*arguments):
+        return subprocess.Popen(
+            [sys.executable, "-m", "dask", *arguments, *common], cwd=home, stderr=subprocess.DEVNULL
+        )
+
+    processes = [
+        start("scheduler", "--port", "0"),
+        *(start("worker", "--nthreads", "1", "--no-nanny") for _ in range(2)),
+    ]
+    try:
+        wait_for(
+            lambda: (
+                (home / "scheduler.json").exists()
+                and (home / "scheduler.json").read_text().endswith("}")
+            )
+        )
+        yield json.loads((home / "scheduler.json").read_text())["address"], processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_dask_gives_the_same_rows_though_a_worker_is_killed(study, cluster):
+    address, workers = cluster
+    command, children = running(study[0], "--cluster", address, past=200)
+    workers[0].kill()
+    assert "Error" not in command.communicate()[1]
+    assert not children
+    assert rows("s.sqlite") == study[1]
+    cartpole_series("here")
+    assert returns(cli_json("eval", "here", "--episodes", 2, "--cluster", address)) == returns(
+        cli_json("eval", "here", "--episodes", 2, "--fresh")
+    )
+
+
+def test_a_dry_run_lists_work_and_writes_nothing():
+    cartpole_series("in é/runs/dqn/CartPole-v1/seed7")
+    Path("in é/job.toml").write_bytes(
+        b"\xef\xbb\xbf" + JOB.replace("\n", "\r\n").replace("/", "\\\\").encode()
+    )
+    [work] = cli_json("batch", "in é/job.toml", "--dry-run")["work"]
+    assert [work[key] for key in ("algorithm", "game", "train_seed", "stored", "to_play")] == [
+        "dqn",
+        "CartPole-v1",
+        "7",
+        0,
+        15,
+    ]
+    assert sorted(os.listdir("in é")) == ["job.toml", "runs"]
+    cli("batch", "in é/job.toml", "--episodes", 2)
+    assert "total" in cli("batch", "in é/job.toml", "--dry-run").stdout
+    assert cli_json("batch", "in é/job.toml", "--dry-run")["work"][0]["to_play"] == 9
+    assert os.listdir() == ["in é"]
+
+
+def test_a_pattern_tells_algorithm_from_game_within_one_name():
+    shutil.copytree(PONG, "double_dqn_space_invaders_s3")
+    Path("job.toml").write_text('[[runs]]\nsource = "{algorithm}_{game}_s{seed}"')
+    [work] = cli_json("batch", "job.toml", "--dry-run")["work"]
+    assert (work["algorithm"], work["game"], work["train_seed"]) == (
+        "double_dqn",
+        "space_invaders",
+        "3",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("episode = 3\n" + JOB, "unknown key 'episode'. Did you mean 'episodes'"),
+        ('protocol = "stiky"\n' + JOB, "protocol = 'stiky' is not valid. Choose from"),
+        (JOB.replace("5", "-5"), "episodes = -5"),
+        (JOB + 'game = "pung"', "runs[0]: Unknown game"),
+        (JOB + "workers = 2", "runs[0]: workers is for the whole job"),
+        (JOB + "set = {scal = 1}", "runs[0]: set: unknown key 'scal'"),
+        (JOB + "[[films]]\nlayout = 3", "films[0]: layout"),
+        (JOB + "[report]\nfilm = true", "report: unknown key 'film'"),
+        (JOB.replace("{seed}", "{run}"), "unknown placeholder {run}"),
+        (JOB.replace('"', "“"), "not valid TOML"),
+        ("episodes = 3", "'runs' is missing"),
+        ("[[runs]]", "runs[0]: source is missing"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_key_before_any_work(text, said):
+    cartpole_series("runs/dqn/CartPole-v1/seed1")
+    Path("job.toml").write_text(text)
+    line = refusal("batch", "job.toml", status=2)
+    assert line.startswith("Error: job.toml")
+    assert said in line
+    assert sorted(os.listdir()) == ["job.toml", "runs"]
+
+
+def test_workers_respect_affinity_and_use_one_thread():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert usable_cores() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+    Path("mine.py").write_text(
+        "import torch\ndef build():\n    assert torch.get_num_threads() == 1\n    return "
+        "torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU(), torch.nn.Linear(2, 2))"
+    )
+    assert (
+        cli_json(
+            "eval",
+            cartpole_series("run", [1]),
+            "--model",
+            "mine.py:build",
+            "--episodes",
+            2,
+            "--workers",
+            2,
+        )["played"]
+        == 2
+    )

@@ -1,0 +1,127 @@
+"""Series, order and progress from file names."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import PONG, PONG_LAST, cli, cli_json, refusal
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evalviz.core.errors import UsageError
+from evalviz.core.series import Checkpoint, Series
+from evalviz.series.discover import discover
+from evalviz.series.identity import run_identity
+from evalviz.series.names import group_series
+
+
+def steps(paths, pattern=None):
+    return [[c.step for c in series.checkpoints] for series in group_series(paths, pattern)]
+
+
+def test_the_surveyed_folder_listings(data):
+    for number, case in enumerate(json.loads((data / "names.json").read_text())):
+        root = Path(f"case{number}x")
+        for name in [
+            *(name for series in case["series"] for name, _ in series),
+            *case.get("not_checkpoints", []),
+        ]:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(b"PK\x03\x04")
+        found = [
+            [[str(Path(c.path).relative_to(root)), c.step] for c in s.checkpoints]
+            for s in discover([str(root)])
+        ]
+        assert found == case["series"], case["why"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        (["m_1000000.pt", "m_900000.pt", "latest.pt"], [[900_000, 1_000_000, None]]),
+        (["m_1.5M.pt", "m_800k.pt", "m_1e6.pt"], [[800_000, 1_000_000, 1_500_000]]),
+        (["m_seed1_20.pt", "m_seed2_10.pt", "m_seed1_10.pt"], [[10, 20], [10]]),
+        (["m_lr0.1_5.pt", "m_lr0.01_5.pt", "m_lr0.1_9.pt"], [[5, 9], [5]]),
+        (["0/model.pt", "1/model.pt"], [[None], [None]]),
+        (["step_20/model.pt", "step_100/model.pt"], [[20, 100]]),
+        (["dqn.pt", "rainbow.pt"], [[None], [None]]),
+        (["ep5_reward-20.5.pt", "ep10_reward3.0.pt"], [[5, 10]]),
+        (["m_2024-01-02_10-15-00.pt", "m_2024-01-02_09-15-00.pt"], [[None, None]]),
+    ],
+)
+def test_names(paths, expected):
+    assert steps(paths) == expected
+
+
+@pytest.mark.parametrize("pattern", ["b{step}", r"b(\d+)", r"(a)\d+b(?P<step>\d+)"])
+def test_a_pattern_settles_which_number(pattern):
+    assert steps(["a100b2.pt", "a200b1.pt"], pattern) == [[1, 2]]
+
+
+@given(
+    st.sets(st.integers(0, 10**9), min_size=1, max_size=8),
+    st.sampled_from(["m_{}.pt", "{}.ckpt", "c51-v4-{}", "run3/step={}.pt", "dqn_{}_steps.zip"]),
+)
+def test_any_steps_come_out_in_numeric_order(numbers, form):
+    assert steps(form.format(number) for number in numbers) == [sorted(numbers)]
+
+
+@given(
+    st.lists(st.text("abekM019._-= /é", min_size=1, max_size=30), unique=True, max_size=6),
+    st.none() | st.text("a(){}step\\d+*", max_size=9),
+)
+def test_odd_names_lose_no_file(paths, pattern):
+    try:
+        found = group_series(paths, pattern)
+    except UsageError:
+        assert pattern
+    else:
+        assert sorted(c.path for series in found for c in series.checkpoints) == sorted(paths)
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("/x/runs/dqn/pong/seed1", ("dqn", "1")),
+        ("/x/double_dqn_space_invaders", ("double_dqn", None)),
+        ("/x/dqn_lr3/seed_2/checkpoints", ("dqn_lr3", "2")),
+        ("/x/runs/mine/ms_pacman/7", ("mine", "7")),
+        ("/x/BreakoutNoFrameskip-v4__dqn_atari__5__1700000000", ("dqn_atari", "5")),
+    ],
+)
+def test_a_path_names_algorithm_and_seed(folder, expected):
+    assert run_identity(Series(name="n", folder=folder, pattern="m_*", checkpoints=())) == expected
+
+
+def test_a_unit_is_shown_only_when_known():
+    shutil.copy(PONG_LAST, "pong_250000.pt")
+
+    def progress(*flags):
+        [checkpoint] = cli_json("inspect", "pong_250000.pt", *flags)["series"][0]["checkpoints"]
+        return checkpoint["step"], checkpoint["unit"], checkpoint["agent_steps"]
+
+    assert progress() == (250_000, None, None)
+    assert progress("--unit", "steps") == (250_000, "steps", 250_000)
+    assert progress("--unit", "frames") == (250_000, "frames", 62_500)
+    assert Checkpoint(path="", step=250_000, unit="steps").label == "250k steps"
+    assert Checkpoint(path="", step=1_001_275).label == "1,001,275"
+
+
+def test_choosing_checkpoints():
+    def chosen(*flags):
+        return [c["step"] for c in cli_json("inspect", *flags)["series"][0]["checkpoints"]]
+
+    assert chosen(PONG, "--at", "1M,50k") == chosen(PONG, "--pick", 2) == [50_000, 1_000_000]
+    assert chosen(f"{PONG}/pong_5*") == [50_000, 500_000]
+    assert "Choose from 50k, 100k" in refusal("inspect", PONG, "--at", "60k")
+
+
+def test_no_checkpoints_is_an_error_and_never_the_bundled_series():
+    Path("empty").mkdir()
+    Path("empty/notes.txt").touch()
+    assert "empty: no checkpoints found" in refusal("render", "empty")
+    assert "absent: no such file" in refusal("eval", "absent")
+    assert "modelstats/dqn_pong: no such folder" in refusal("play", "dqn", "pong")
+    cli("render", status=2)
+    assert [path.name for path in Path().iterdir()] == ["empty"]

@@ -1,0 +1,355 @@
+"""Networks rebuilt from tensors give the Q values of the modules that saved them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import (
+    BRIEF,
+    PONG_LAST,
+    assert_same_q,
+    cli_json,
+    opened,
+    refusal,
+    returns,
+    screens,
+    setup_for,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from evalviz.agents.interpreter import on_torch
+from evalviz.core.errors import BadFile
+from evalviz.rollout.play import play
+
+NATURE = ((8, 8, 4), (12, 4, 2), (12, 3, 1))
+
+
+def trunk(layers=NATURE, channels=4, norm=None, padding=(0, 0, 0), side=(84, 84)):
+    model, x = nn.Sequential(), torch.zeros(1, channels, *side)
+    for (width, kernel, stride), pad in zip(layers, padding, strict=False):
+        model.append(conv := nn.Conv2d(x.shape[1], width, kernel, stride, pad))
+        x = conv(x)
+        model.extend([norm(x.shape[1:]), nn.ReLU()] if norm else [nn.ReLU()])
+    return model.append(nn.Flatten()), x.numel()
+
+
+def stream(inputs, outputs, linear=nn.Linear):
+    return nn.Sequential(linear(inputs, 20), nn.ReLU(), linear(20, outputs))
+
+
+class Noisy(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        for kind, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
+            for part in ("mu", "sigma", "epsilon"):
+                self.register_buffer(f"{kind}_{part}", torch.randn(shape) / inputs**0.5)
+
+    def forward(self, x):
+        return F.linear(x, self.weight_mu, self.bias_mu)
+
+
+def enliven(model):
+    """Fresh layers barely respond to their input, which would hide a wrong wiring."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("running_var") or (tensor.ndim in (1, 3) and name.endswith("weight")):
+            tensor.uniform_(0.5, 2)
+        elif name.endswith("running_mean"):
+            tensor.normal_(0, 0.1)
+        elif name.endswith("weight"):
+            tensor.mul_(2.5)
+    return model.eval()
+
+
+def check(
+    model, forward=None, shape=(4, 84, 84), scale=255, name="net.pt", save=torch.save, **user
+):
+    save(dict(enliven(model).state_dict()), name)
+    network, recipe = opened(name, **user)
+    states = screens(3, shape)
+    assert_same_q(network, states, expected := (forward or model)(torch.tensor(states) / scale))
+    device = on_torch(network.graph, "cpu")
+    torch.testing.assert_close(
+        device.run(device.convert(states))[network.graph.q], expected, rtol=1e-3, atol=1e-3
+    )
+    return recipe
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"layers": ((16, 8, 4), (32, 4, 2))},
+        {"layers": ((32, 5, 5), (64, 5, 5))},
+        {"channels": 1},
+        {"side": (64, 64)},
+        {"side": (105, 80)},
+        {"padding": (4, 2, 1)},
+        {"layers": ((8, 3, 2), (8, 3, 2), (8, 3, 2)), "side": (42, 42)},
+        {"norm": lambda shape: nn.BatchNorm2d(shape[0])},
+        {"norm": nn.LayerNorm},
+    ],
+)
+def test_convolution_stacks(settings):
+    body, width = trunk(**settings)
+    side = settings.get("side", (84, 84))
+    told = {"size": side} if side == (42, 42) else {}
+    check(nn.Sequential(body, stream(width, 6)), shape=(settings.get("channels", 4), *side), **told)
+
+
+def test_padding_that_shapes_cannot_show_is_an_assumption_to_override():
+    body, width = trunk(padding=(1, 0, 0))
+    check(nn.Sequential(body, stream(width, 6)), padding=(1, 0, 0))
+    origins = cli_json("inspect", "net.pt", "--game", "pong")["series"][0]["recipe_origins"]
+    assert origins["padding"] == origins["strides"] == origins["scale"] == "default"
+
+
+def test_batchnorm_declared_apart_and_in_training_mode():
+    convs = nn.ModuleList([nn.Conv2d(4, 8, 8, 4), nn.Conv2d(8, 8, 4, 2)])
+    norms, top = nn.ModuleList([nn.BatchNorm2d(8), nn.BatchNorm2d(8)]), nn.Linear(8 * 81, 6)
+
+    def forward(batch):
+        rows = []
+        for x in batch[:, None]:
+            for conv, norm in zip(convs, norms, strict=True):
+                x = F.batch_norm(conv(x), None, None, norm.weight, norm.bias, training=True).relu()
+            rows.append(top(x.flatten(1)))
+        return torch.cat(rows)
+
+    check(nn.ModuleList([convs, norms, top]), forward, batchnorm="batch")
+
+
+def test_impala():
+    convs = nn.ModuleList(
+        nn.Conv2d(i if n == 0 else o, o, 3, 1, 1)
+        for i, o in ((4, 4), (4, 8), (8, 8))
+        for n in range(5)
+    )
+    top = stream(8 * 121, 6)
+
+    def forward(x):
+        for stage in (convs[:5], convs[5:10], convs[10:]):
+            x = F.max_pool2d(stage[0](x), 3, 2, 1)
+            for first, second in (stage[1:3], stage[3:]):
+                x = x + second(first(x.relu()).relu())
+        return top(x.flatten(1).relu())
+
+    check(nn.ModuleDict({"stages": convs, "top": top}), forward)
+
+
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
+@pytest.mark.parametrize("names", [("advantage", "value"), ("zebra", "apple"), ("s2", "s1")])
+@pytest.mark.parametrize("linear", [nn.Linear, Noisy])
+def test_dueling_streams_under_any_names(names, linear, save):
+    body, width = trunk()
+    model = nn.ModuleDict(
+        {"body": body, names[1]: stream(width, 1, linear), names[0]: stream(width, 6, linear)}
+    )
+
+    def forward(x):
+        advantage, value = (model[name](body(x)) for name in names)
+        return value + advantage - advantage.mean(1, keepdim=True)
+
+    check(model, forward, save=save)
+
+
+@pytest.mark.parametrize(
+    "order", [("fc_h_v", "fc_h_a", "fc_z_v", "fc_z_a"), ("l1", "l2", "l3", "l4")]
+)
+def test_rainbow_with_interleaved_streams(order):
+    body, width = trunk(((32, 5, 5), (64, 5, 5)))
+    layers = [Noisy(width, 20), Noisy(width, 20), Noisy(20, 51), Noisy(20, 6 * 51)]
+
+    def forward(x):
+        value, advantage = (
+            layers[i + 2](layers[i](body(x)).relu()).reshape(len(x), -1, 51) for i in (0, 1)
+        )
+        return (value + advantage - advantage.mean(1, keepdim=True)).softmax(2) @ torch.linspace(
+            -10, 10, 51
+        )
+
+    recipe = check(nn.ModuleDict({"convs": body, **dict(zip(order, layers, strict=True))}), forward)
+    assert recipe.resize == ("bilinear" if "fc_z_a" in order else "area")
+
+
+def test_c51_reads_its_saved_support():
+    body, width = trunk()
+    model = nn.Sequential(body, stream(width, 18 * 21))
+    model.register_buffer("atoms", torch.linspace(-3, 7, 21))
+    recipe = check(
+        model, lambda x: model(x).reshape(-1, 18, 21).softmax(2) @ model.atoms, actions="full"
+    )
+    assert (recipe.head, recipe.support) == ("categorical", (-3, 7))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "told"), [((6, 200), 2, {}), ((200, 6), 1, {"layout": "atoms_first"})]
+)
+def test_quantiles_in_both_layouts(shape, axis, told):
+    body, width = trunk()
+    model = nn.Sequential(body, stream(width, 1200))
+    assert (
+        check(model, lambda x: model(x).reshape(-1, *shape).mean(axis), **told).head == "quantile"
+    )
+
+
+@pytest.mark.parametrize("name", ["phi", "unfamiliar"])
+def test_iqn(name):
+    body, width = trunk(((8, 8, 4), (16, 4, 2)))
+    embedding, top = nn.Linear(64, width), stream(width, 6)
+    cosines = torch.cos(torch.pi * (torch.arange(32)[:, None] + 0.5) / 32 * torch.arange(1, 65))
+    model = nn.ModuleDict({"body": body, name: embedding, "top": top})
+    check(model, lambda x: top(body(x)[:, None] * embedding(cosines).relu()).mean(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "module"),
+    [
+        ("tanh", nn.Tanh),
+        ("gelu", nn.GELU),
+        ("silu", nn.SiLU),
+        ("leaky_relu", nn.LeakyReLU),
+        ("elu", nn.ELU),
+    ],
+)
+def test_an_mlp_on_ram(kind, module):
+    model = nn.Sequential(nn.Linear(256, 30), nn.LayerNorm(30), module(), nn.Linear(30, 6))
+    recipe = check(model, shape=(256,), activation=kind)
+    assert (recipe.observation, recipe.stack) == ("ram", 2)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.sampled_from([8, 16]), max_size=3), st.lists(st.sampled_from([8, 16]), max_size=2)
+)
+def test_any_widths_of_shared_and_dueling_layers(shared, own):
+    def chain(widths):
+        return nn.Sequential(
+            *(
+                m
+                for i, o in zip(widths, widths[1:], strict=False)
+                for m in (nn.Linear(i, o), nn.Tanh())
+            )
+        )
+
+    torch.manual_seed(0)
+    body = chain([128, *shared])
+    advantage, value = (chain([[128, *shared][-1], *own, outputs])[:-1] for outputs in (6, 1))
+
+    def forward(x):
+        return value(body(x)) + advantage(body(x)) - advantage(body(x)).mean(1, keepdim=True)
+
+    check(
+        nn.ModuleDict({"body": body, "first": advantage, "second": value}),
+        forward,
+        shape=(128,),
+        activation="tanh",
+    )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "actions"), [(6, "minimal"), (18, "full"), (18 * 51, "full"), (6 * 51, "minimal")]
+)
+def test_the_head_picks_the_action_set(outputs, actions):
+    torch.save(nn.Linear(128, outputs).state_dict(), "net.pt")
+    assert opened("net.pt")[1].actions == actions
+
+
+@pytest.mark.parametrize(
+    ("outputs", "game", "has"), [(4, "pong", 6), (6, "freeway", 3), (12, "breakout", 4)]
+)
+def test_a_head_that_does_not_fit_names_both_counts(outputs, game, has):
+    torch.save(nn.Linear(128, outputs).state_dict(), "net.pt")
+    assert f"{outputs} outputs, but {game} has {has} actions" in refusal(
+        "eval", "net.pt", "--game", game
+    )
+    with pytest.raises(BadFile):
+        opened("net.pt", game)
+
+
+def test_noise_is_off_unless_asked_for_and_then_seeded():
+    torch.save(stream(128, 6, Noisy).state_dict(), "net.pt")
+    games = {}
+    for noise in (False, True):
+        network, recipe = opened("net.pt", noise=noise)
+        setup = setup_for("pong", recipe, epsilon=0, noops=0)
+        games[noise] = [e.actions for e in play(setup, network, 0, range(3), limit=50)]
+        assert games[noise] == [
+            e.actions for e in play(setup, network, 0, range(3), limit=50, lanes=1)
+        ]
+    assert (len(set(games[False])), len(set(games[True]))) == (1, 3)
+
+
+MODEL = """
+import cv2
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
+        )
+        self.fc = nn.Sequential(nn.Linear(1568, 128), nn.ReLU(), nn.Linear(128, 6))
+
+    def forward(self, x):
+        return self.fc(self.features(x).flatten(1))
+
+def build():
+    print("building")
+    return Net()
+
+def see(screen):
+    return cv2.resize(cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY), (84, 84), interpolation=cv2.INTER_AREA).T
+"""
+GAMES = (*BRIEF, "--max-frames", 1500, "--game", "pong")
+
+
+def test_the_users_own_module_and_observations_play_the_same_games():
+    Path("mine.py").write_text(MODEL)
+    command = (
+        "eval",
+        PONG_LAST,
+        *GAMES,
+        "--model",
+        "mine.py:build",
+        "--observe",
+        "mine.py:see",
+        "--no-trial",
+    )
+    assert returns(cli_json(*command, "--workers", 2)) == returns(
+        cli_json("eval", PONG_LAST, *GAMES)
+    )
+    assert cli_json(*command)["played"] == 0
+    Path("mine.py").write_text(MODEL + "# changed")
+    assert cli_json(*command)["played"] == 2
+    assert "mine.py:absent failed" in refusal("eval", PONG_LAST, "--model", "mine.py:absent")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("batch", [None, {"x": {0: "n"}}])
+def test_an_onnx_file_plays_the_same_games(batch):
+    exec(MODEL, scope := {})
+    (model := scope["Net"]()).load_state_dict(torch.load(PONG_LAST, weights_only=True))
+    torch.onnx.export(
+        model,
+        torch.zeros(1, 4, 84, 84),
+        "exported",
+        input_names=["x"],
+        dynamic_axes=batch,
+        dynamo=False,
+    )
+    seen = ("--set", "axes=transposed", "--set", "scale=1", "--no-trial")
+    assert returns(cli_json("eval", "exported", *GAMES, *seen)) == returns(
+        cli_json("eval", PONG_LAST, *GAMES)
+    )
+    assert np.ptp(opened("exported")[0].q(screens())) > 0
