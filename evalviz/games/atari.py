@@ -1,11 +1,14 @@
 """An Atari game under a protocol, seen through a recipe."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from evalviz.core.code import Function
 from evalviz.core.episode import TRIAL_SEED, Setup
 from evalviz.games import emulator
 from evalviz.games.catalogue import FIRE, NOOP, base_actions, minimal_actions
+from evalviz.games.loops import Loops, is_frozen
 from evalviz.games.pixels import Pixels
 from evalviz.games.session import Session, chance, noop_count
 
@@ -50,6 +53,20 @@ class AtariSession(Session):
         if not allowed or FIRE not in actions:
             return [press for press in presses if press == NOOP]
         return [*presses, FIRE] if ensure and has_fire and FIRE not in presses else presses
+
+    @property
+    def frozen(self) -> bool:
+        return is_frozen(self)
+
+    def shortcut(self, by_chance: bool) -> Callable[[], None] | None:
+        return Loops(self, by_chance).jump if self.setup.game.name == "breakout" else None
+
+    def repeat(self, steps: int, times: int) -> None:
+        """Put the last `steps`, which scored nothing, on record `times` more, unplayed."""
+        frames = steps * self.setup.recipe.skip
+        self.actions += self.actions[-steps:] * times
+        self.executed += self.executed[-frames:] * times
+        self.frames += frames * times
 
     def _begin(self) -> float:
         self._console.new_game()

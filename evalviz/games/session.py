@@ -49,6 +49,15 @@ class Session(ABC):
     def done(self) -> bool:
         return self.terminated or self.truncated
 
+    @property
+    def frozen(self) -> bool:
+        """Whether the game has stopped responding, though it has not ended."""
+        return False
+
+    def shortcut(self, by_chance: bool) -> Callable[[], None] | None:
+        """Something to call after each step, which may skip steps that it can foresee."""
+        return None
+
     def begin(self) -> None:
         self._credit(self._begin())
 
@@ -69,6 +78,8 @@ class Session(ABC):
     def record(self) -> Episode:
         quiet = self.frames - self.last_scored
         rewards = tuple(self.rewards)
+        # Waiting longer before the very same moves and points does not make another game.
+        digest = hashlib.sha256(self.executed[self.noops :] + repr(rewards).encode())
         outcome = Outcome(
             seed=self.seed,
             index=self.index,
@@ -79,7 +90,7 @@ class Session(ABC):
             truncated=self.truncated,
             stalled=self.truncated and quiet >= min(STALL_FRAMES, self.frames / 2),
             wrapped=counter_wrapped(rewards),
-            digest=hashlib.sha256(self.executed).hexdigest()[:16],
+            digest=digest.hexdigest()[:16],
         )
         return Episode(
             outcome=outcome, actions=bytes(self.actions), rewards=rewards, deaths=tuple(self.deaths)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from evalviz.core.episode import Game, Outcome
 from evalviz.core.series import Checkpoint
 from evalviz.core.text import listing, number
-from evalviz.results.scores import normalise
+from evalviz.results.scores import baselines, normalise
 
 RANDOM_LEVEL = 0.05  # of the way from random to human
 Scored = Sequence[tuple[Checkpoint, Sequence[Outcome]]]
@@ -38,7 +38,7 @@ def doubts(scored: Scored, game: Game, random_score: float | None, baseline: boo
             "The true score is higher than the one shown.",
         )
     if scored and not baseline:
-        found += _splits(scored) + _random_level(*scored[-1], game, random_score)
+        found += _splits(scored, game) + _random_level(*scored[-1], game, random_score)
     return found
 
 
@@ -84,9 +84,10 @@ def _random_level(
     ]
 
 
-def _splits(scored: Scored) -> list[str]:
+def _splits(scored: Scored, game: Game) -> list[str]:
+    random, human = baselines().get(game.name, (0, 0))
     for checkpoint, outcomes in reversed(scored):
-        if split := split_by_noops(outcomes):
+        if split := split_by_noops(outcomes, abs(human - random) / 4):
             return [
                 f"scores at {checkpoint.label} split by the number of starting no-ops: {split}. "
                 "The agent probably trained from one fixed start; --noops 0 plays that one."
@@ -94,7 +95,7 @@ def _splits(scored: Scored) -> list[str]:
     return []
 
 
-def split_by_noops(outcomes: Sequence[Outcome]) -> str | None:
+def split_by_noops(outcomes: Sequence[Outcome], least: float = 0) -> str | None:
     """Describes a split of scores by the no-op count's remainder, if chance cannot explain it."""
     scores = [outcome.score for outcome in outcomes]
     total = statistics.pvariance(scores) * len(scores)
@@ -110,7 +111,9 @@ def split_by_noops(outcomes: Sequence[Outcome]) -> str | None:
         chance = (within / total) ** ((len(scores) - period) / 2) * len(scores) ** (
             (period - 3) / 2
         )
-        wide = max(means.values()) - min(means.values()) > 0.5 * max(map(abs, means.values()))
+        wide = max(means.values()) - min(means.values()) > max(
+            least, 0.5 * max(map(abs, means.values()))
+        )
         if wide and within < 0.4 * total and chance < 0.005:
             names = (
                 ["an even number", "an odd number"]

@@ -17,8 +17,8 @@ DEVICE_LANES = 16
 
 
 class _Lane:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, shortcut: Callable[[], None] | None) -> None:
+        self.session, self.shortcut = session, shortcut
         self.explore = chance(session.seed, session.index, "epsilon").random
         self.frames: list[np.ndarray] = []
         self.best = 0
@@ -45,7 +45,8 @@ def play(
 ) -> Iterator[Episode]:
     """Yield each game as it ends, or after `limit` steps. No network means random play.
 
-    `watch` is shown each game at its first decision, and again after each step.
+    `watch` is shown each game at its first decision, and again after each step. Only
+    unwatched games take shortcuts.
     """
     waiting = iter(indices)
     greedy = Greedy(network) if network else None
@@ -55,7 +56,10 @@ def play(
         while True:
             while len(playing) < lanes and (index := next(waiting, None)) is not None:
                 session = open_session(setup, seed, index, code, see=bool(network or watch))
-                playing.append(_Lane(session))
+                by_chance = bool(epsilon or setup.recipe.noise)
+                playing.append(
+                    _Lane(session, None if watch or limit else session.shortcut(by_chance))
+                )
                 session.begin()
                 if watch:
                     watch(session)
@@ -68,7 +72,10 @@ def play(
                 if not session.done:
                     if epsilon and lane.explore() < epsilon:
                         action = int(lane.explore() * len(session.choices))
-                    session.step(action)
+                    # In a frozen game no choice matters, and one action makes it quick to skip.
+                    session.step(0 if session.frozen else action)
+                    if lane.shortcut and not session.done:
+                        lane.shortcut()
                     if watch:
                         watch(session)
                 if session.done or len(session.actions) == limit:
