@@ -165,6 +165,92 @@ def many_files(games):
     )
 
 
+def gpu(games):
+    """Nature size, and four times as wide. The scores must be the same on every device."""
+    if not shutil.which("nvidia-smi"):
+        return
+    import torch
+    import widen
+
+    widen.CHANNELS, widen.HIDDEN = {name: 4 * n for name, n in widen.CHANNELS.items()}, 2048
+    torch.save(widen.widen(torch.load(LAST, weights_only=True)), LAST.name)
+    for name, path in (("Nature-size", LAST), ("four times as wide", LAST.name)):
+        command = (
+            "eval",
+            path,
+            "--protocol",
+            "sticky",
+            "--episodes",
+            16 * CORES,
+            "--json",
+            "--device",
+        )
+        runs = {device: evalviz(*command, device) for device in ("cpu", "cuda", "auto")}
+        results = [json.loads(run.output)["series"] for run in runs.values()]
+        if any(result != results[0] for result in results):
+            raise SystemExit("The devices disagree.")
+        rates = {
+            device: sum(results[0][0]["checkpoints"][0]["lengths"]) / run.seconds
+            for device, run in runs.items()
+        }
+        for device in ("cuda", "auto"):
+            row(
+                f"`--device {device}` against `cpu`, {name}",
+                f"{rates[device]:,.0f} steps/s",
+                f"{rates['cpu']:,.0f} steps/s",
+                f"{rates[device] / rates['cpu']:.2f}",
+            )
+
+
+def stuck(games):
+    """A real endless rally needs a third-party agent: see EVALVIZ_TEST_DATA in docs/development.md."""
+    agents = {
+        "waits for FIRE": (
+            HERE.parent / "checkpoints/dueling_breakout/breakout_50000_frame_dueling.pt",
+            "--no-fire",
+            "--set",
+            "actions=NOOP,NOOP,RIGHT,LEFT",
+        )
+    }
+    rally = Path(
+        os.environ.get("EVALVIZ_TEST_DATA", ""),
+        "public/masskro0+dqn_breakout/model/model_13642878.pt",
+    )
+    if rally.is_file():
+        agents["loops in a rally"] = (
+            rally,
+            "--recipe",
+            HERE.parent / "examples/recipes/cropped-nearest.toml",
+            "--noops",
+            4,
+        )
+    unaided = (
+        "import evalviz.games.loops as l, evalviz.cli as c; l.Loops.jump = lambda _: None; c.main()"
+    )
+    for name, agent in agents.items():
+        command = (
+            "eval",
+            *agent,
+            "--protocol",
+            "greedy",
+            "--episodes",
+            1,
+            "--fresh",
+            "--json",
+            "-o",
+            "stuck.csv",
+        )
+        ours, plain = evalviz(*command), timed("-c", unaided, *command)
+        if json.loads(ours.output)["series"] != json.loads(plain.output)["series"]:
+            raise SystemExit("The jump changed the game.")
+        row(
+            f"A Breakout agent that {name}, against playing it out",
+            f"{ours.seconds:.1f} s",
+            f"{plain.seconds:.1f} s",
+            f"{plain.seconds / ours.seconds:.1f}",
+        )
+
+
 def bootstrap(games):
     if not OTHER_PYTHON.exists():
         return
@@ -204,7 +290,18 @@ def dataset(games):
 
 SECTIONS = {
     section.__name__: section
-    for section in (scoring, scaling, film, film_memory, start_up, many_files, bootstrap, dataset)
+    for section in (
+        scoring,
+        scaling,
+        film,
+        film_memory,
+        start_up,
+        many_files,
+        gpu,
+        stuck,
+        bootstrap,
+        dataset,
+    )
 }
 
 if __name__ == "__main__":

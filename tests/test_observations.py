@@ -11,7 +11,10 @@ from helpers import setup_for
 from stable_baselines3.common import atari_wrappers, vec_env
 
 from evalviz.agents.dialects import LAPAN_CROP
+from evalviz.core.episode import Game
 from evalviz.core.recipe import Recipe
+from evalviz.games.emulator import Console
+from evalviz.games.eye import Eye, QuickEye, eye_for
 from evalviz.games.pixels import Pixels, onto_screen
 from evalviz.games.start import open_session
 
@@ -138,3 +141,26 @@ def test_a_spot_maps_back_to_where_it_was_on_screen(fields):
     row, column = np.unravel_index(back.argmax(), back.shape)
     assert 60 <= row < 66
     assert 120 <= column < 126
+
+
+@pytest.mark.parametrize("game", ["qbert", "enduro", "asteroids"])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"pool": "none"}, {"pool": "grey", "grey": "bgr"}, {"grey": "ale", "size": (84, 64)}],
+    ids=str,
+)
+def test_the_quick_way_gives_the_plain_ways_bytes(game, fields):
+    console, draw = Console(Game(game)), random.Random(0)
+    console.new_game()
+    quick, plain = (
+        eye_for(console.ale, Recipe(**fields), None),
+        Eye(console.ale, Recipe(**fields), None),
+    )
+    assert isinstance(quick, QuickEye)
+    for step in range(300):
+        for looks in range(2 if step == 0 else draw.choice([1, 2, 2, 3])):
+            for _ in range(1 if looks else 3):
+                console.ale.act(draw.randrange(6))
+            quick.look()
+            plain.look()
+        np.testing.assert_array_equal(quick.frame(), plain.frame())

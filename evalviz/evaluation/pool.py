@@ -82,7 +82,7 @@ class LocalPool:
     """Workers start when first needed. With a `server`, they send it their forward passes."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.chunk = size, 16
+        self.size, self.chunk = size, 32
         self.server: Server | None = None
         self._workers: list[_Worker] = []
         self._inbox: queue.SimpleQueue[tuple[_Worker, str, Any]] = queue.SimpleQueue()

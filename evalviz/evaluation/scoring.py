@@ -86,13 +86,13 @@ def fill(context: Context, wanted: Wanted, label: str = "Scoring") -> None:
     def tasks() -> Iterator[Play]:
         left = sum(len(gap.indices) for gap in missing)
         for gap in missing:
-            indices = gap.indices
-            while indices:
-                # Large tasks keep batches full; small ones at the end keep every core busy.
-                share = left / executor.size / (1 if context.local.server else 2)
-                size = min(executor.chunk, math.ceil(share), len(indices))
-                yield Play(gap.agent, gap.seed, tuple(indices[:size]))
-                indices, left = indices[size:], left - size
+            # Large tasks keep batches full. Checkpoints differ in how long they last, so with
+            # several, the last tasks are smaller, to keep every core busy to the end.
+            share = math.ceil(left / executor.size / min(len(missing), 2))
+            count = math.ceil(len(gap.indices) / min(share, executor.chunk))
+            for first in range(count):
+                yield Play(gap.agent, gap.seed, tuple(gap.indices[first::count]))
+            left -= len(gap.indices)
 
     for results in executor.run(tasks()):
         played = []

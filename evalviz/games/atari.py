@@ -8,8 +8,8 @@ from evalviz.core.code import Function
 from evalviz.core.episode import TRIAL_SEED, Setup
 from evalviz.games import emulator
 from evalviz.games.catalogue import FIRE, NOOP, base_actions, minimal_actions
+from evalviz.games.eye import eye_for
 from evalviz.games.loops import Loops, is_frozen
-from evalviz.games.pixels import Pixels
 from evalviz.games.session import Session, chance, noop_count
 
 
@@ -25,17 +25,12 @@ class AtariSession(Session):
         recipe = setup.recipe
         self._console = emulator.borrow(setup.game)
         self.ale = self._console.ale
-        self._observe, self._see = observe, see
+        self._see = see
         self._sticky = chance(seed, index, "sticky").random
         self._jitter = chance(seed, index, "skip").random
         self.held = NOOP
 
-        height, width = self.ale.getScreenDims()
-        grey = recipe.grey == "ale" and observe is None
-        shape = (height, width) if grey else (height, width, 3)
-        self._screens = [np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)]
-        self._grab = self.ale.getScreenGrayscale if grey else self.ale.getScreenRGB
-        self._pixels = Pixels(recipe, height)
+        self._eye = eye_for(self.ale, recipe, observe)
         # How many of a step's last frames the observation is made from.
         self._looks = 0 if not see else 1 if recipe.pool == "none" else 2
         if see and recipe.stack_of == "frames":
@@ -75,9 +70,9 @@ class AtariSession(Session):
         self.noops = noop_count(self.setup.protocol.noops, self.seed, self.index, multiple)
         reward = self._emulate(NOOP, self.noops, looks=0)
         if self._see:
-            self._look()
-            self._look()
-            self._refill(self._frame())
+            self._eye.look()
+            self._eye.look()
+            self._refill(self._eye.frame())
         for press in self._start:
             reward += self._hold(press)
         if self._see and self._start:
@@ -110,7 +105,7 @@ class AtariSession(Session):
             count += int(self._jitter() * (2 * recipe.skip_jitter + 1)) - recipe.skip_jitter
         reward = self._emulate(action, max(count, 1), self._looks)
         if self._see and recipe.stack_of == "steps":
-            self.stack.append(self._frame())
+            self.stack.append(self._eye.frame())
         return reward
 
     def _emulate(self, action: int, count: int, looks: int) -> float:
@@ -125,32 +120,15 @@ class AtariSession(Session):
             self.frames += 1
             over = ale.game_over()
             if left <= looks or (looks and over):
-                self._look()
+                self._eye.look()
                 if each:
-                    self.stack.append(self._frame())
+                    self.stack.append(self._eye.frame())
             if self.on_frame:
                 self.on_frame()
             if over or self.frames >= protocol.max_frames:
                 self.terminated, self.truncated = over, not over
                 break
         return reward
-
-    def _look(self) -> None:
-        if self.setup.recipe.observation != "ram":
-            self._screens.reverse()
-            self._grab(self._screens[1])
-
-    def _frame(self) -> np.ndarray:
-        recipe = self.setup.recipe
-        if recipe.observation == "ram":
-            ram: np.ndarray = self.ale.getRAM()
-            return np.array(self._observe(ram), np.float32) if self._observe else ram
-        older, newer = self._screens
-        if self._observe is None:
-            return self._pixels.frame(older, newer)
-        screen = newer.copy() if recipe.pool == "none" else np.maximum(older, newer)
-        frame = np.array(self._observe(screen), np.float32)
-        return frame[None] if frame.ndim == 2 else frame
 
     def rgb(self) -> np.ndarray:
         screen: np.ndarray = self.ale.getScreenRGB()

@@ -16,8 +16,6 @@ INTERPOLATION = {
 }
 LUMA = np.array([[0.299, 0.587, 0.114]], np.float32)
 GYMNASIUM_LUMA = np.array([0.2125, 0.7154, 0.0721])
-# Shrinking 210 rows to 84 by area maps each band of 5 rows to 2, whatever its neighbours hold.
-BANDS, BAND_IN, BAND_OUT = 42, 5, 2
 
 
 class Pixels:
@@ -27,48 +25,24 @@ class Pixels:
         if recipe.crop and (recipe.crop[0] >= height or recipe.crop[2] >= 160):
             raise UsageError(f"crop = {list(recipe.crop)} misses the {height}x160 screen.")
         self.recipe = recipe
-        self._banded = (
-            height == BANDS * BAND_IN
-            and recipe.size[0] == BANDS * BAND_OUT
-            and (recipe.resize, recipe.grey_order, recipe.crop) == ("area", "before", ())
-            and recipe.grey in ("opencv", "ale", "bgr")
-        )
-        self._previous: np.ndarray | None = None
-        self._small = np.zeros(recipe.size, np.uint8)
-        self._frame = np.zeros(0, np.uint8)
 
     def frame(self, older: np.ndarray, newer: np.ndarray) -> np.ndarray:
-        """The very same array comes back while the picture stands still."""
-        pool = self.recipe.pool
-        if pool == "resized":
-            return self._arrange(np.maximum(self._shrink(older), self._shrink(newer)))
-        if pool == "none":
-            screen = newer.copy()
-        elif pool == "grey":
-            screen = np.maximum(self._grey(older), self._grey(newer))
-        else:
-            screen = np.maximum(older, newer)
-        return self._changed_bands(screen) if self._banded else self._arrange(self._shrink(screen))
+        if self.recipe.pool == "resized":
+            return self.arrange(np.maximum(self._shrink(older), self._shrink(newer)))
+        return self.arrange(self._shrink(self.pool(older, newer)))
 
-    def _changed_bands(self, screen: np.ndarray) -> np.ndarray:
-        bands = screen.reshape(BANDS, -1).view(np.uint64)
-        previous, self._previous = self._previous, bands
-        changed = np.arange(BANDS) if previous is None else (bands != previous).any(1).nonzero()[0]
-        if len(changed):
-            part = bands.take(changed, 0).view(np.uint8).reshape(-1, *screen.shape[1:])
-            size = (self.recipe.size[1], len(changed) * BAND_OUT)
-            small = cv2.resize(self._grey(part), size, interpolation=cv2.INTER_AREA)
-            self._small.reshape(BANDS, -1)[changed] = small.reshape(len(changed), -1)
-            self._frame = self._arrange(self._small)
-        return self._frame
+    def pool(self, older: np.ndarray, newer: np.ndarray) -> np.ndarray:
+        if self.recipe.pool == "grey":
+            return np.maximum(self.grey(older), self.grey(newer))
+        return newer if self.recipe.pool == "none" else np.maximum(older, newer)
 
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
         screen = _cut(screen, self.recipe.crop)
         if self.recipe.grey_order == "after":
-            return self._grey(self._resize(screen))
-        return self._resize(self._grey(screen))
+            return self.grey(self._resize(screen))
+        return self._resize(self.grey(screen))
 
-    def _grey(self, screen: np.ndarray) -> np.ndarray:
+    def grey(self, screen: np.ndarray) -> np.ndarray:
         grey = self.recipe.grey
         if screen.ndim == 2 or grey == "none":
             return screen
@@ -89,7 +63,7 @@ class Pixels:
 
         return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
 
-    def _arrange(self, small: np.ndarray) -> np.ndarray:
+    def arrange(self, small: np.ndarray) -> np.ndarray:
         """Channels first, in the recipe's axis order, as bytes."""
         image = _cut(small, self.recipe.trim)
         if image.dtype != np.uint8:

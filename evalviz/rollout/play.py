@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from evalviz.agents.greedy import Greedy
+from evalviz.agents.incremental import incremental
 from evalviz.agents.network import Network
 from evalviz.core.code import NO_CODE, UserCode
 from evalviz.core.episode import Episode, Setup
@@ -12,7 +13,7 @@ from evalviz.games.session import Session, chance
 from evalviz.games.start import open_session
 
 # On a CPU the cost a state stops falling at about this batch, and each lane costs a ROM load.
-LANES = 4
+LANES = 8
 DEVICE_LANES = 16
 
 
@@ -49,7 +50,7 @@ def play(
     unwatched games take shortcuts.
     """
     waiting = iter(indices)
-    greedy = Greedy(network) if network else None
+    greedy = None
     epsilon = setup.protocol.epsilon if network else 1.0
     playing: list[_Lane] = []
     try:
@@ -65,7 +66,8 @@ def play(
                     watch(session)
             if not playing:
                 return
-            if greedy:
+            if network:
+                greedy = greedy or Greedy(incremental(network, playing[0].session.state()))
                 _decide(playing, greedy)
             for lane in playing.copy():
                 session, action = lane.session, lane.best
