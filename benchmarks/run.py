@@ -182,6 +182,8 @@ def gpu(games):
             "sticky",
             "--episodes",
             16 * CORES,
+            "--max-frames",
+            4000,
             "--json",
             "--device",
         )
@@ -203,7 +205,7 @@ def gpu(games):
 
 
 def stuck(games):
-    """A real endless rally needs a third-party agent: see EVALVIZ_TEST_DATA in docs/development.md."""
+    """A real endless rally needs a third-party agent, from the folder EVALVIZ_TEST_DATA."""
     agents = {
         "waits for FIRE": (
             HERE.parent / "checkpoints/dueling_breakout/breakout_50000_frame_dueling.pt",
@@ -223,6 +225,7 @@ def stuck(games):
             HERE.parent / "examples/recipes/cropped-nearest.toml",
             "--noops",
             4,
+            "--no-trial",
         )
     unaided = (
         "import evalviz.games.loops as l, evalviz.cli as c; l.Loops.jump = lambda _: None; c.main()"

@@ -151,7 +151,7 @@ def test_shards_merge_to_the_same_rows(study):
 
 @pytest.fixture
 def cluster(tmp_path_factory):
-    """A scheduler and two workers, in a folder from which no relative checkpoint path leads anywhere."""
+    """A scheduler and two workers, in a folder where relative paths lead nowhere."""
     home = tmp_path_factory.mktemp("cluster")
     common = [
         "--scheduler-file",

@@ -95,7 +95,8 @@ SAVERS = {
         prefixed("model_old.", STALE) | prefixed("model."), path
     ),
     "named copies": lambda path: torch.save({"next_net": STALE, "policy_net": STATE}, path),
-    "tuple": lambda path: torch.save((100, STATE), path),
+    "tuple": lambda path: torch.save((STATE, STALE, 100), path),
+    "one word": lambda path: torch.save({"targetnet": STALE, "qnet": STATE}, path),
     "channels last": lambda path: torch.save(
         {
             k: v.contiguous(memory_format=torch.channels_last) if v.ndim == 4 else v
@@ -184,6 +185,30 @@ def test_a_saved_checkpoint_needs_no_guessing():
     )
     assert_same_q(opened("run/x")[0], screens(), model(torch.tensor(screens())))
     assert os.listdir("run") == ["x"]
+
+
+class Functional(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x).tanh())
+
+
+@pytest.mark.parametrize(
+    ("between", "doubted"),
+    [
+        ([nn.Tanh()], False),
+        ([nn.ReLU(), nn.LayerNorm(9)], False),
+        ([nn.LeakyReLU(0.2)], True),
+        ([nn.Mish()], True),
+        ([], True),
+    ],
+)
+def test_saving_says_when_a_model_cannot_be_rebuilt(between, doubted):
+    model = (nn.Sequential if between else Functional)(nn.Linear(4, 9), *between, nn.Linear(9, 2))
+    path = evalviz.save_checkpoint(model, "run", 1, game="CartPole-v1", recipe={})
+    assert (
+        any("the model that saved it" in w for w in cli_json("inspect", path)["warnings"])
+        == doubted
+    )
 
 
 class Calls:

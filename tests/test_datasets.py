@@ -428,3 +428,13 @@ def test_vector_recordings_match_their_scores():
     assert [about.total for about in open_dataset("d.evd").episodes] == [
         s for games in returns(cli_json("eval", "run", "--episodes", 2)) for s in games
     ]
+
+
+def test_a_recording_mixes_with_its_own_exports():
+    cli("record", "random", "--game", "CartPole-v1", "--transitions", 30, "-o", "d.evd")
+    assert "read as finished" in cli_json("data", "convert", "d.evd", "-o", "d.pth")["warnings"][0]
+    cli("data", "convert", "d.evd", "-o", "d.npz")
+    cli("data", "mix", "d.evd", "d.pth", "d.npz", "-o", "m.evd")
+    assert open_dataset("m.evd")[:].action.tolist() == open_dataset("d.evd")[:].action.tolist() * 3
+    assert "is the store" in refusal("record", "random", "-o", "s.db", "--store", "s.db", status=2)
+    assert "name a file" in refusal("data", "convert", "d.evd", "-o", "d.json", status=2)

@@ -12,6 +12,7 @@ import av
 import cv2
 import numpy as np
 import pytest
+import torch
 from helpers import (
     BREAKOUT,
     BRIEF,
@@ -303,7 +304,7 @@ def test_saliency_lands_on_the_ball_or_paddles(method):
     [episode] = play(setup, network, 0, [0], limit=400)
     for session in replay(setup, episode):
         screen = session.screen()
-        things = np.argwhere(screen[34:194] != screen[100, 5]) + (34, 0)
+        things = np.add(np.argwhere(screen[34:194] != screen[100, 5]), (34, 0))
         in_play = ((things[:, 1] > 25) & (things[:, 1] < 135)).any()
         if len(session.actions) % 10 == 0 and len(session.actions) > 20 and in_play:
             weights = saliency.on_screen(session.state(), screen.shape)
@@ -457,3 +458,42 @@ def test_a_script_needs_no_main_guard():
         "workers=2).played)"
     )
     assert subprocess.check_output([sys.executable, "script.py"], text=True) == "5\n"
+
+
+def test_a_distribution_is_shown_and_an_assumed_support_is_said():
+    torch.save(torch.nn.Linear(4, 2 * 51).state_dict(), "c51.pt")
+    command = (
+        "render",
+        "c51.pt",
+        "--game",
+        "CartPole-v1",
+        "--no-trial",
+        *QUICK,
+        "--overlay",
+        "q",
+        "-o",
+        "f.gif",
+    )
+    assert any("support" in warning for warning in cli_json(*command)["warnings"])
+    accent = (decode("f.gif")[0][0][100:, 600:] == (255, 184, 48)).all(2)
+    assert accent.any(0).sum() > 100
+
+
+def test_a_grid_keeps_each_stage_in_its_column():
+    cartpole_series("runs/a")
+    (cartpole_series("runs/b", variation=1) / "checkpoint_1000.safetensors").unlink()
+    cli(
+        "render",
+        "runs",
+        *QUICK,
+        "--layout",
+        "grid",
+        "--clip-steps",
+        1,
+        "--label",
+        "none",
+        "-o",
+        "f.gif",
+    )
+    [picture], _ = decode("f.gif")
+    assert [picture[450, x, 0] == 255 for x in (300, 900, 1500)] == [False, True, True]

@@ -43,6 +43,17 @@ def test_the_surveyed_folder_listings(data):
         (["m_1.5M.pt", "m_800k.pt", "m_1e6.pt"], [[800_000, 1_000_000, 1_500_000]]),
         (["m_seed1_20.pt", "m_seed2_10.pt", "m_seed1_10.pt"], [[10, 20], [10]]),
         (["m_lr0.1_5.pt", "m_lr0.01_5.pt", "m_lr0.1_9.pt"], [[5, 9], [5]]),
+        (
+            ["dqn_1_1003.pt", "dqn_1_2010.pt", "dqn_2_1007.pt", "dqn_2_2020.pt"],
+            [[1003, 2010], [1007, 2020]],
+        ),
+        (["m_1000_21.pt", "m_2000_19.pt", "m_3000_21.pt"], [[1000, 2000, 3000]]),
+        (["dqn_3step_1000.pt", "dqn_5step_1000.pt", "dqn_3step_2000.pt"], [[1000, 2000], [1000]]),
+        (
+            ["m_1_000_000.pt", "m_500_000.pt", "m_1.5m.pt", "m_2,000,000.pt"],
+            [[500_000, 10**6, 1_500_000, 2 * 10**6]],
+        ),
+        (["c/100/m.pt", "c/10000/m.pt", "c/best/m.pt"], [[100, 10_000, None]]),
         (["0/model.pt", "1/model.pt"], [[None], [None]]),
         (["step_20/model.pt", "step_100/model.pt"], [[20, 100]]),
         (["dqn.pt", "rainbow.pt"], [[None], [None]]),
@@ -57,6 +68,7 @@ def test_names(paths, expected):
 @pytest.mark.parametrize("pattern", ["b{step}", r"b(\d+)", r"(a)\d+b(?P<step>\d+)"])
 def test_a_pattern_settles_which_number(pattern):
     assert steps(["a100b2.pt", "a200b1.pt"], pattern) == [[1, 2]]
+    assert steps(["seed1_a1b1.pt", "seed2_a1b1.pt"], pattern) == [[1], [1]]
 
 
 @given(
@@ -91,7 +103,9 @@ def test_odd_names_lose_no_file(paths, pattern):
     ],
 )
 def test_a_path_names_algorithm_and_seed(folder, expected):
-    assert run_identity(Series(name="n", folder=folder, pattern="m_*", checkpoints=())) == expected
+    assert (
+        run_identity(Series(name="n", folder=folder, pattern="m_*", checkpoints=()))[:2] == expected
+    )
 
 
 def test_a_unit_is_shown_only_when_known():

@@ -1,5 +1,6 @@
 """Networks rebuilt from tensors give the Q values of the modules that saved them."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -235,11 +236,7 @@ def test_an_mlp_on_ram(kind, module):
 def test_any_widths_of_shared_and_dueling_layers(shared, own):
     def chain(widths):
         return nn.Sequential(
-            *(
-                m
-                for i, o in zip(widths, widths[1:], strict=False)
-                for m in (nn.Linear(i, o), nn.Tanh())
-            )
+            *(m for i, o in pairwise(widths) for m in (nn.Linear(i, o), nn.Tanh()))
         )
 
     torch.manual_seed(0)
@@ -298,7 +295,8 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.features = nn.Sequential(
-            nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
+            nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU(),
+            nn.Conv2d(32, 32, 3), nn.ReLU(),
         )
         self.fc = nn.Sequential(nn.Linear(1568, 128), nn.ReLU(), nn.Linear(128, 6))
 
@@ -310,7 +308,8 @@ def build():
     return Net()
 
 def see(screen):
-    return cv2.resize(cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY), (84, 84), interpolation=cv2.INTER_AREA).T
+    grey = cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
+    return cv2.resize(grey, (84, 84), interpolation=cv2.INTER_AREA).T
 """
 GAMES = (*BRIEF, "--max-frames", 1500, "--game", "pong")
 
@@ -369,3 +368,88 @@ def test_the_incremental_pass_equals_the_whole_one(layers):
             states[tuple(draw.integers(states.shape))] = draw.integers(256)
         batch = states[: draw.integers(1, 6)].copy()
         np.testing.assert_allclose(quick.q(batch), whole.q(batch), atol=1e-5)
+
+
+def test_square_shared_layers_are_not_taken_for_streams():
+    sizes = {"fc1": (128, 9), "fc2": (9, 9), "fc3": (9, 9), "fc_value": (9, 1), "fc_adv": (9, 6)}
+    net = nn.ModuleDict({name: nn.Linear(*size) for name, size in sizes.items()})
+
+    def forward(x):
+        x = net.fc3(net.fc2(net.fc1(x).tanh()).tanh()).tanh()
+        return net.fc_value(x) + net.fc_adv(x) - net.fc_adv(x).mean(1, keepdim=True)
+
+    check(net, forward, shape=(128,), activation="tanh")
+    torch.save(nn.Sequential(*net.values()).state_dict(), "nameless.pt")
+    assert "value stream" in cli_json("inspect", "nameless.pt", "--game", "pong")["warnings"][0]
+
+
+def layout(*names):
+    """Nature's layers under some trainer's names, with a dueling head if there are seven."""
+    shapes = [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (9, 3136), (6, 9), (9, 3136), (1, 9)]
+    state = {}
+    for name, shape in zip(names, shapes, strict=False):
+        state |= {
+            f"{name}.weight": torch.randn(shape) / np.prod(shape[1:]) ** 0.5,
+            f"{name}.bias": torch.randn(shape[0]),
+        }
+    return state
+
+
+@pytest.mark.parametrize(
+    ("dialect", "file", "names", "field"),
+    [
+        (
+            "RL-Adventure",
+            "m.pt",
+            "features.0 features.2 features.4 advantage.0 advantage.2 value.0 value.2",
+            ("axes", "transposed"),
+        ),
+        (
+            "CleanRL",
+            "dqn_atari.cleanrl_model",
+            "network.0 network.2 network.4 network.7 network.9",
+            ("grey_order", "after"),
+        ),
+        ("Lapan", "Pong-best.dat", "conv.0 conv.2 conv.4 fc.0 fc.2", ("trim", (18, 102, 0, 84))),
+        (
+            "Lapan",
+            "Pong-best_19.dat",
+            "conv.0 conv.2 conv.4 fc_adv.0 fc_adv.2 fc_val.0 fc_val.2",
+            ("trim", ()),
+        ),
+        (
+            "Lightning Bolts",
+            "last.ckpt",
+            "net.conv.0 net.conv.2 net.conv.4 net.head.0 net.head.2",
+            ("size", (110, 84)),
+        ),
+    ],
+)
+def test_trainers_that_cannot_be_installed(dialect, file, names, field):
+    torch.save(state := layout(*names.split()), file)
+    network, recipe = opened(file)
+    tensors, x = list(state.values()), torch.tensor(screens()) / recipe.scale
+    for i, stride in enumerate((4, 2, 1)):
+        x = F.conv2d(x, *tensors[2 * i : 2 * i + 2], stride).relu()
+    q, *value = (
+        F.linear(F.linear(x.flatten(1), *tensors[i : i + 2]).relu(), *tensors[i + 2 : i + 4])
+        for i in range(6, len(tensors), 4)
+    )
+    assert_same_q(network, screens(), value[0] + q - q.mean(1, keepdim=True) if value else q)
+    assert (
+        cli_json("inspect", file, "--game", "pong")["series"][0]["dialect"],
+        getattr(recipe, field[0]),
+    ) == (dialect, field[1])
+
+
+def test_by571s_cql():
+    net = nn.ModuleDict(
+        {"head_1": nn.Linear(4, 9), "ff_1": nn.Linear(9, 9), "ff_2": nn.Linear(9, 2)}
+    )
+    check(
+        net, lambda x: net.ff_2(net.ff_1(net.head_1(x).relu()).relu()), (4,), 1, game="CartPole-v1"
+    )
+    assert (
+        cli_json("inspect", "net.pt", "--game", "CartPole-v0")["series"][0]["recipe_status"]
+        == "settled"
+    )

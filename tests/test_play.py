@@ -289,11 +289,18 @@ def test_mode_and_difficulty_make_another_game():
 @pytest.mark.parametrize(
     ("spelling", "game"),
     [
-        ("Pong", "pong"), ("ALE/Pong-v5", "pong"), ("PongDeterministic-v4", "pong"), ("Ms. Pac-Man", "ms_pacman"),
-        ("Q*bert", "qbert"), ("Breakout-ram-v4", "breakout"), ("Montezuma's Revenge", "montezuma_revenge"),
-        ("ALE/Pitfall2-v5", "pitfall2"), ("cartpole", "CartPole-v1"), ("LunarLander-v2", "LunarLander-v3"),
+        ("Pong", "pong"),
+        ("ALE/Pong-v5", "pong"),
+        ("PongDeterministic-v4", "pong"),
+        ("Ms. Pac-Man", "ms_pacman"),
+        ("Q*bert", "qbert"),
+        ("Breakout-ram-v4", "breakout"),
+        ("Montezuma's Revenge", "montezuma_revenge"),
+        ("ALE/Pitfall2-v5", "pitfall2"),
+        ("cartpole", "CartPole-v1"),
+        ("LunarLander-v2", "LunarLander-v3"),
     ],
-)  # fmt: skip
+)
 def test_any_spelling_names_the_game(spelling, game):
     assert catalogue.resolve(spelling).game.name == game
 

@@ -50,6 +50,13 @@ def test_a_saved_recipe_is_picked_up_beside_the_checkpoints():
     )
 
 
+def test_saving_does_not_turn_a_guess_into_a_fact():
+    torch.save(renamed(STATE), "pong_5.pt")
+    cli("inspect", ".", "--save", "evalviz.toml")
+    assert "axes" not in read_recipe(Path("evalviz.toml"))
+    assert cli_json("inspect", ".")["series"][0]["recipe_status"] == "unchecked"
+
+
 def test_a_recipe_as_notepad_saves_it():
     Path("r.toml").write_bytes(
         b"\xef\xbb\xbfformat = 1\r\nscale = 1\r\ncrop = [34, 194, 0, 160]\r\n"
@@ -84,8 +91,14 @@ def test_set_takes_values_with_or_without_punctuation():
         "padding=1",
     ]
     assert parse_assignments(typed) == {
-        "strides": (4, 2, 1), "start": (), "actions": ("NOOP", "FIRE"), "noise": True, "layers": ("0", "2"), "grey": "ale", "padding": (1,),
-    }  # fmt: skip
+        "strides": (4, 2, 1),
+        "start": (),
+        "actions": ("NOOP", "FIRE"),
+        "noise": True,
+        "layers": ("0", "2"),
+        "grey": "ale",
+        "padding": (1,),
+    }
 
 
 @given(st.sampled_from(Recipe.__struct_fields__), st.text("[]\"',=.-e019 nafx\n{", max_size=14))

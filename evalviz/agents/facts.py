@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from posixpath import commonpath
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from evalviz.agents.layers import OWN_MODEL, Layers, group_layers
+from evalviz.agents.modules import ACTIVATIONS, Module, module_fields
 from evalviz.agents.structure import IMPALA_STAGE, Structure, connect
 from evalviz.core.errors import BadFile, UsageError
 from evalviz.core.recipe import Fields, Recipe, check_fields
@@ -16,14 +18,6 @@ from evalviz.series.weights import Weights, read_weights
 
 FACTS_VERSION = 1
 SAVED_FORMAT = 1
-ACTIVATIONS = {
-    "relu": "relu", "leakyrelu": "leaky_relu", "tanh": "tanh", "elu": "elu", "gelu": "gelu",
-    "silu": "silu", "swish": "silu",
-}  # fmt: skip
-PASSIVE_MODULES = re.compile(
-    r"Conv2d|Linear|Lazy.*|Sequential|Module(List|Dict)?|Flatten|Identity|Dropout.*|.*Softmax"
-    r"|BatchNorm[12]d|LayerNorm"
-)
 STEP_NOTES = {
     "num_timesteps": "steps", "total_steps": "steps", "global_step": None, "steps_done": "steps",
     "step": None, "steps": "steps", "episode": "episodes", "epoch": "epochs",
@@ -96,7 +90,7 @@ def read_facts(data: bytes, recipe: Recipe) -> Facts:
             batchnorm=any(layer.norm and "running_mean" in layer.norm.parts for layer in every),
             parameters=len(members) * sum(p.size for layer in every for p in layer.parts.values()),
             digest=digest.hexdigest()[:16],
-            warnings=tuple(layers.warnings),
+            warnings=_doubts(weights, layers, net),
             **run_notes(weights.notes, fields),
         )
 
@@ -158,39 +152,24 @@ def _head_fields(weights: Weights, layers: Layers, net: Structure) -> Fields:
 
 
 def _module_fields(weights: Weights, net: Structure) -> Fields:
-    """A pickled module's stock layers know their own strides, padding and kind."""
-    if not weights.modules:
-        return {}
-    fields: Fields = {}
-    convs = [
-        weights.modules[conv.name].fields for conv in net.convs if conv.name in weights.modules
+    """Of a pickled module's parts, those of its target copy are passed over."""
+    every = [*net.convs, *net.dense, *net.value]
+    home = commonpath([layer.name.replace(".", "/") for layer in every]).replace("/", ".")
+    modules = [
+        Module(name, module.name if module.module.startswith("torch.nn") else "", module.fields)
+        for name, module in weights.modules.items()
+        if f"{name}.".startswith(f"{home}." if home else "")
     ]
-    if convs and len(convs) == len(net.convs):
-        if any(conv["dilation"] != (1, 1) or len(set(conv["stride"])) > 1 for conv in convs):
-            raise BadFile(f"has dilated or unevenly strided convolutions. {OWN_MODEL}")
-        named = {"valid": lambda kernel: 0, "same": lambda kernel: kernel // 2}
-        fields["strides"] = [conv["stride"][0] for conv in convs]
-        fields["padding"] = [
-            named[pad](conv["kernel_size"][0])
-            if isinstance(pad := conv["padding"], str)
-            else pad[0]
-            for conv in convs
-        ]
-    kinds = []
-    for name, module in weights.modules.items():
-        if not module.module.startswith("torch.nn") or PASSIVE_MODULES.fullmatch(module.name):
-            continue
-        if module.name.lower() in ACTIVATIONS and module.fields.get("negative_slope", 0.01) == 0.01:
-            kinds.append(ACTIVATIONS[module.name.lower()])
-        elif not (net.impala and module.name == "MaxPool2d"):
-            raise BadFile(
-                f"has a {module.name} layer ({name}) that evalviz cannot rebuild. {OWN_MODEL}"
-            )
-    if len(set(kinds)) == 1 and len(kinds) >= len(net.convs) + len(net.dense) - 1:
-        fields["activation"] = kinds[0]
-    elif kinds:  # other activations may be calls in `forward`, which a pickle does not keep
-        fields["dense_activation"] = kinds[-1]
-    return fields
+    return module_fields(modules, net.impala)
+
+
+def _doubts(weights: Weights, layers: Layers, net: Structure) -> tuple[str, ...]:
+    wiring = (
+        "its names do not show which layers form the value stream. Check `evalviz inspect`, "
+        "and correct it with --set layers=... --set value_layers=..."
+    )
+    saved = (weights.notes.get("evalviz") or {}).get("doubt")
+    return (*layers.warnings, *[wiring] * net.doubtful, *([str(saved)] if saved else []))
 
 
 def _activation(name: str) -> str:

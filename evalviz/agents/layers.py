@@ -140,7 +140,11 @@ def _copies(layers: list[Layer]) -> tuple[list[list[Layer]], list[str]]:
         if len(groups) == 1 or len(shapes) > 1:
             continue
         if all(prefix.rpartition(".")[2].isdigit() for prefix in groups):
-            return list(groups.values()), []
+            doubt = (
+                f"holds {len(groups)} networks, averaged as an ensemble. "
+                "Pick one with --set network=NAME."
+            )
+            return list(groups.values()), [] if "._encoder." in layers[0].name else [doubt]
         online = [
             prefix for prefix in groups if ONLINE_WORDS & set(words(prefix.rpartition(".")[2]))
         ]

@@ -77,7 +77,7 @@ class GraphNetwork(Network):
 
 
 class Opaque(Network):
-    """A network whose layers we do not see. The recipe still scales its input and reads its head."""
+    """Its layers are hidden from us, but the recipe still scales its input and reads its head."""
 
     def __init__(self, recipe: Recipe, actions: int) -> None:
         self.recipe, self.actions = recipe, actions

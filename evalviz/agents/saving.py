@@ -1,15 +1,25 @@
 """Checkpoints that describe themselves."""
 
+import copy
 import json
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evalviz.agents.facts import ACTIVATIONS, SAVED_FORMAT
-from evalviz.core.errors import UsageError
+import numpy as np
+
+from evalviz.agents.dialects import STANDARD
+from evalviz.agents.facts import SAVED_FORMAT, read_facts
+from evalviz.agents.fit import Evidence
+from evalviz.agents.layers import OWN_MODEL
+from evalviz.agents.modules import Module, module_fields
+from evalviz.agents.network import load_network
+from evalviz.core.code import NO_CODE
+from evalviz.core.errors import BadFile, EvalvizError, UsageError
 from evalviz.core.files import atomic
-from evalviz.core.recipe import check_fields, read_recipe
+from evalviz.core.recipe import Fields, Recipe, check_fields, read_recipe
 from evalviz.core.series import UNITS
 from evalviz.games.catalogue import resolve
 
@@ -40,7 +50,7 @@ def save_checkpoint(
         recipe = read_recipe(Path(recipe))
     state = model if isinstance(model, Mapping) else model.state_dict()
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
-    about = {
+    about: dict[str, Any] = {
         "format": SAVED_FORMAT,
         "step": int(step),
         "unit": unit,
@@ -48,31 +58,58 @@ def save_checkpoint(
         "algorithm": algorithm,
         "train_seed": None if train_seed is None else str(train_seed),
         "described": recipe is not None,
-        "recipe": _layer_settings(model) | check_fields(recipe or {}, "recipe"),
+        "recipe": check_fields(recipe or {}, "recipe"),
         "order": list(tensors),  # safetensors sorts names, and order shows how layers connect
     }
     path = Path(folder) / f"checkpoint_{int(step)}.safetensors"
+    try:
+        about["recipe"] = _layer_settings(model) | about["recipe"]
+        if game and recipe is not None and not isinstance(model, Mapping):
+            _check_rebuild(model, save(tensors, {"evalviz": json.dumps(about)}), game)
+    except EvalvizError as error:  # the weights are still worth saving, and training must go on
+        about["doubt"] = f"the model that saved it {error}"
+        logging.getLogger("evalviz").warning("%s: %s", path, about["doubt"])
     with atomic(path) as partial:
         partial.write_bytes(save(tensors, {"evalviz": json.dumps(about)}))
     return path
 
 
-def _layer_settings(model: Any) -> dict[str, Any]:
+def _layer_settings(model: Any) -> Fields:
     """What a live module knows and its tensors do not."""
-    from torch import nn
-
-    modules = [] if isinstance(model, Mapping) else list(model.modules())
-    convs = [module for module in modules if isinstance(module, nn.Conv2d)]
-    fields: dict[str, Any] = {}
-    if convs and not any(isinstance(conv.padding, str) for conv in convs):
-        fields["strides"] = [conv.stride[0] for conv in convs]
-        fields["padding"] = [conv.padding[0] for conv in convs]
-    kinds = [
-        ACTIVATIONS[name] for m in modules if (name := type(m).__name__.lower()) in ACTIVATIONS
+    named = [] if isinstance(model, Mapping) else model.named_modules()
+    modules = [
+        Module(name, type(m).__name__ if type(m).__module__.startswith("torch.nn") else "", vars(m))
+        for name, m in named
     ]
-    if kinds:
-        fields |= {
-            "activation": kinds[0],
-            "dense_activation": kinds[-1] if kinds[-1] != kinds[0] else "same",
-        }
-    return fields
+    return module_fields(modules, pooled=sum(m.kind == "Conv2d" for m in modules) >= 10)
+
+
+def _check_rebuild(model: Any, data: bytes, game: str) -> None:
+    """Only running it shows what `forward` does. Scaling may be inside it or outside."""
+    import torch
+
+    game_id = resolve(game)
+    facts = read_facts(data, Recipe())
+    recipe = Evidence(facts, STANDARD, game_id, {}).recipe()[0]
+    shape = recipe.state_shape if facts.pixels else (facts.inputs,)
+    states = np.random.default_rng(0).random((4, *shape), np.float32) * (
+        255 if game_id.game.atari else 1
+    )
+    ours = load_network(data, recipe, game_id.game, NO_CODE).q(states)
+    try:
+        with torch.no_grad():
+            own = copy.deepcopy(model).cpu().float().eval()
+            theirs = [
+                own(torch.from_numpy(x)).numpy()
+                for x in (states, (states - recipe.offset) / recipe.scale)
+            ]
+    except (
+        Exception
+    ):  # its `forward` takes or returns something else, so there is nothing to compare
+        return
+    gaps = [np.ptp(q - ours, axis=1).max() for q in theirs if q.shape == ours.shape]
+    if gaps and min(gaps) > 1e-3 * np.abs(ours).max():
+        raise BadFile(
+            "does not give the Q values of the network rebuilt from it. "
+            f"Check the recipe's activation and scale. Otherwise: {OWN_MODEL}"
+        )

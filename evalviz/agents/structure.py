@@ -27,6 +27,7 @@ class Structure:
     shared: list[Layer]
     action: list[Layer]
     value: list[Layer]
+    doubtful: bool = False
     embedding: Layer | None = None
     embedded: Layer | None = None  # the layer whose input IQN's embedding multiplies
 
@@ -53,13 +54,15 @@ def connect(layers: list[Layer], recipe: Recipe) -> Structure:
     _refuse_actor_critic(dense)
     embedding = _embedding(dense, convs)
     dense = [layer for layer in dense if layer is not embedding]
-    shared, action, value = _named(dense, recipe) if recipe.layers else _streams(dense)
+    (shared, action, value), doubtful = (
+        (_named(dense, recipe), False) if recipe.layers else _streams(dense)
+    )
     if value and "policy" in set(words(action[-1].name)) - set(words(value[-1].name)):
         _refuse_actor_critic(dense, certain=True)
     if value and shared and shared[-1].outputs == 2 * value[0].inputs:
         half, wide = value[0].inputs, shared.pop()  # PFRL's Rainbow halves one layer
         action, value = [wide.rows(slice(half)), *action], [wide.rows(slice(half, None)), *value]
-    structure = Structure(convs, shared, action, value, embedding)
+    structure = Structure(convs, shared, action, value, doubtful, embedding)
     if convs and structure.dense[0].inputs % convs[-1].outputs:
         raise BadFile(
             f"has a layer {structure.dense[0].name} that does not fit {convs[-1].name}. "
@@ -77,7 +80,10 @@ def _refuse_actor_critic(dense: list[Layer], certain: bool = False) -> None:
         for layer in dense
         if ACTOR_WORDS & set(words(layer.name)) or re.search("action_net|mlp_extractor", layer.name)
     ]
-    if heads or certain:
+    critic_alone = all(
+        "critic" in words(layer.name) and "actor" not in words(layer.name) for layer in dense
+    )
+    if (heads and not critic_alone) or certain:
         raise BadFile(
             f"is an actor-critic network ({(heads or [dense[-1].name])[0]}), and evalviz plays "
             "Q networks. To play its most likely action, pass --model file.py:factory."
@@ -143,13 +149,17 @@ def _named(dense: list[Layer], recipe: Recipe) -> Streams:
     return streams
 
 
-def _streams(dense: list[Layer]) -> Streams:
+def _streams(dense: list[Layer]) -> tuple[Streams, bool]:
+    """The likeliest wiring, and whether another is just as likely."""
     orders = permutations(dense) if len(dense) <= MAX_SHUFFLED else iter([tuple(dense)])
     for order in orders:  # the file's own order comes first, and nearly always fits
         if found := list(filter(_valid, _deal(list(order), ([], [], [])))):
-            return max(
-                found, key=lambda streams: (_plausibility(streams), _in_step(streams, dense))
-            )
+            # One chain where the shapes allow it, unless it would end in a single value.
+            if plain := [one for one in found if not one[2] and one[1][-1].outputs > 1]:
+                return plain[0], False
+            best = max(found, key=lambda one: (_evidence(one), len(one[0]), _in_step(one, dense)))
+            tied = sum(_evidence(one) == _evidence(best) for one in found) > 1
+            return best, tied and (_evidence(best) <= 0 or len(best[1]) > 1)
     shapes = [f"{layer.name} {list(layer.weight.shape)}" for layer in dense]
     raise BadFile(
         f"has dense layers that form neither one chain nor two streams: {listing(shapes, 8)}. "
@@ -189,16 +199,16 @@ def _likeness(first: Layer, second: Layer) -> int:
     return len({w for w in words(first.name) if not w.isdigit()} & set(words(second.name)))
 
 
-def _plausibility(streams: Streams) -> tuple[bool, float, int]:
-    _, action, value = streams
-    score = 0.0
-    for stream, own, other in (
-        (action, ADVANTAGE_WORDS, VALUE_WORDS),
-        (value, VALUE_WORDS, ADVANTAGE_WORDS),
-    ):
-        score += sum(_likeness(*pair) for pair in pairwise(stream))
-        for layer in stream:
-            score += 2 * (bool(own & set(words(layer.name))) - bool(other & set(words(layer.name))))
-    # One chain, where the shapes allow it, unless the last layer is a single value.
-    plain = not value and action[-1].outputs > 1
-    return plain, score if len(action) == len(value) else score - 3, -abs(len(action) - len(value))
+def _evidence(streams: Streams) -> int:
+    """How far the names bear a reading out. Only words that a stream has to itself count."""
+    vocabulary = [
+        [{w for w in words(layer.name) if not w.isdigit()} for layer in chain] for chain in streams
+    ]
+    score = 0
+    for i, own, other in ((1, ADVANTAGE_WORDS, VALUE_WORDS), (2, VALUE_WORDS, ADVANTAGE_WORDS)):
+        elsewhere = set().union(*vocabulary[0], *vocabulary[3 - i])
+        score += sum(
+            bool((first & second) - elsewhere) for first, second in pairwise(vocabulary[i])
+        )
+        score += sum(2 * (bool(own & name) - bool(other & name)) for name in vocabulary[i])
+    return score - 3 * (len(streams[1]) != len(streams[2]))

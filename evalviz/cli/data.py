@@ -147,7 +147,7 @@ def filter_(
     from evalviz.workflows.data import filter_dataset
 
     conclude(
-        filter_dataset(Path(dataset), Target.checked(Path(output), format, force), episodes, steps),
+        filter_dataset(Path(dataset), Target.checked(output, format, force), episodes, steps),
         as_json,
     )
 

@@ -1,5 +1,6 @@
 """`eval`."""
 
+import math
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,10 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score checkpoints on whole games."""
+    from evalviz.core.series import final
+
+    if math.isnan(fail_under or 0):
+        raise UsageError("--fail-under needs a number.")
     if until_idle is not None and not watch:
         raise UsageError("--until-idle ends --watch. Add --watch, or drop it.")
     if fail_under is not None and options["shard"]:
@@ -93,7 +98,7 @@ def evaluate(
         for series in result.series
         if fail_under is not None
         and series.checkpoints
-        and (mean := series.checkpoints[-1].mean or 0) < fail_under
+        and (mean := final(series.checkpoints).mean or 0) < fail_under
     ]
     remarks((), short)
     if short or result.errors:

@@ -1,6 +1,5 @@
 """`record`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -31,7 +30,7 @@ def record(
     from evalviz.workflows.data import record
 
     with working() as progress:
-        target = Target.checked(Path(output), format, force)
+        target = Target.checked(output, format, force)
         written = record(
             list(sources), target, count(transitions), q_values, given(options), progress
         )

@@ -164,8 +164,10 @@ def show(value: Any) -> str:
     )
 
 
-def recipe_toml(recipe: Recipe, origins: Mapping[str, Origin]) -> str:
+def recipe_toml(recipe: Recipe, origins: Mapping[str, Origin], certain: bool) -> str:
+    """Guesses that nothing has checked are commented out, so that saving cannot make them facts."""
     lines = [f"format = {RECIPE_FORMAT}"]
     for name, value in applicable(recipe).items():
-        lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}  # {origins[name]}")
+        guess = "# " * (not certain and origins[name] not in ("file", "user"))
+        lines.append(f"{guess}{name} = {json.dumps(value, ensure_ascii=False)}  # {origins[name]}")
     return "\n".join(lines) + "\n"

@@ -1,11 +1,14 @@
 """Checkpoints, and the runs they belong to."""
 
+from collections.abc import Sequence
 from pathlib import PurePath
+from typing import Any, TypeVar
 
 import msgspec
 
 from evalviz.core.settings import short_count
 
+T = TypeVar("T", bound=Any)
 UNITS = ("steps", "frames", "episodes", "epochs", "updates", "iterations")
 
 
@@ -21,8 +24,15 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def label(self) -> str:
         if self.step is None:
-            return PurePath(self.path).stem
+            file = PurePath(self.path)
+            return f"best/{file.stem}" if file.parent.name == "best" else file.stem
         return f"{short_count(self.step)} {self.unit or ''}".strip()
+
+
+def final(checkpoints: Sequence[T]) -> T:
+    """The last, passing over a file that was kept for being the best."""
+    plain = [c for c in checkpoints if c.step is not None or "best" not in c.label.lower()]
+    return (plain or checkpoints)[-1]
 
 
 class Series(msgspec.Struct, frozen=True, kw_only=True):

@@ -142,7 +142,7 @@ class Dataset:
     ) -> Batches:
         """Batches of (size, length, ...): every run of `length` steps that lies within one episode.
 
-        With `members`, they are drawn as in `bootstrap`, and batches are (members, size, length, ...).
+        With `members`, they are drawn as in `bootstrap`, giving (members, size, length, ...).
         """
         if length < 1:
             raise ValueError("A window needs at least one step.")

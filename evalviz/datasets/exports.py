@@ -7,19 +7,20 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from evalviz.core.errors import EvalvizError, require
+from evalviz.core.errors import EvalvizError, UsageError, require
 from evalviz.core.files import atomic, check_new, check_writable
 from evalviz.datasets.storage import Writer
 from evalviz.datasets.trajectory import CHUNK, Layout, Trajectory
 
 BY_EXTENSION = {".pth": "cail", ".pt": "cail", ".npz": "mbrl", ".jsonl": "jsonl", ".csv": "csv"}
+FOREIGN = (".json", ".h5", ".hdf5", ".pkl", ".npy", ".parquet", ".zip", ".sqlite")
 MINARI_FILES = {"data", "data/main_data.hdf5", "data/metadata.json"}
 LOG_FIELDS = (
     "iter",
@@ -36,15 +37,23 @@ LOG_FIELDS = (
 Episodes = Iterable[Trajectory]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Target:
     path: Path
     format: str
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def checked(cls, path: Path, format: str | None, force: bool) -> "Target":
+    def checked(cls, output: str | Path, format: str | None, force: bool) -> "Target":
         """Minari names its folders like `pong-v0`. Any unknown extension means our own format."""
+        path = Path(output)
         minari = re.search(r"-v[0-9]+$", path.name)
+        folder = str(output).endswith(("/", os.sep)) and not minari and format != "minari"
+        if folder or (not format and path.suffix.lower() in FOREIGN):
+            raise UsageError(
+                f"{output}: name a file ending in .evd, {', '.join(BY_EXTENSION)}, "
+                "or give --format."
+            )
         format = format or BY_EXTENSION.get(path.suffix.lower(), "minari" if minari else "evalviz")
         if format == "minari":
             require("minari", "minari")
@@ -61,12 +70,13 @@ class Target:
 
     def write(self, layout: Layout, episodes: Episodes, most: int = 0) -> int:
         """Returns the transitions written. `most` bounds them, so that size is checked at once."""
-        count = 0
+        count = cut = 0
 
         def counted() -> Iterator[Trajectory]:
-            nonlocal count
+            nonlocal count, cut
             for episode in episodes:
                 count += episode.about.steps
+                cut += episode.about.truncated
                 self._check_room(layout, count)
                 yield episode
             if not count:
@@ -80,6 +90,11 @@ class Target:
         else:
             with atomic(self.path) as partial:
                 WRITERS[self.format](partial, layout, counted())
+        if cut and self.format in ("cail", "mbrl-0.1"):
+            self.warnings.append(
+                f"{self.path}: its format has only `done`, "
+                f"so {cut} truncated episodes will read as finished."
+            )
         return count
 
     def _check_room(self, layout: Layout, transitions: int) -> None:
@@ -190,8 +205,8 @@ def _log_rows(episodes: Episodes) -> Iterator[tuple[Any, ...]]:
             following, last = episode.observations(t + 1, t + 2)[0].tolist(), t == about.steps - 1
             info = {name: column[t] for name, column in columns.items()} | {"origin": about.origin}
             yield (
-                iterations[t], number, about.first_step + t, state, actions[t], rewards[t], following,
-                info, last and about.terminated, last and about.truncated,
+                iterations[t], number, about.first_step + t, state, actions[t], rewards[t],
+                following, info, last and about.terminated, last and about.truncated,
             )  # fmt: skip
             state = following
 

@@ -83,7 +83,7 @@ class Expression:
         return UsageError(f"The filter {self.text!r:.80} {cause}.")
 
     def test(self, lookup: Lookup, count: int) -> np.ndarray:
-        """One truth for each of `count` rows. `lookup` gives a name's array of rows, or its one value."""
+        """A truth for each of `count` rows. `lookup` gives a name's rows, or its one value."""
         try:
             with np.errstate(all="ignore"):
                 result = np.asarray(self._value(self._tree.body, lookup))

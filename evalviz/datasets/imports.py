@@ -31,7 +31,11 @@ def open_reader(path: Path) -> tuple[Reader, list[str]]:
     """The data set, and warnings about it."""
     try:
         if not path.is_file():
-            raise BadFile("no such file. Check the path.")
+            raise BadFile(
+                "is a folder. Name a data set file; Minari's folders are only written."
+                if path.is_dir()
+                else "no such file. Check the path."
+            )
         with path.open("rb") as file:
             head = file.read(64)
         if head.startswith(b"SQLite format 3\0"):

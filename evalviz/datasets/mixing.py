@@ -39,10 +39,9 @@ def shared_layout(readers: Sequence[Reader]) -> tuple[Layout, list[str]]:
     layout = first.layout
 
     def shape(one: Layout) -> str:
-        named = f" ({len(one.actions)} of them)" if one.actions and layout.actions else ""
         return (
-            f"{one.dtype} observations of {list(one.observation_shape)} in {one.stack} frames and "
-            f"{one.action_dtype} actions of {list(one.action_shape)}{named}"
+            f"{one.dtype} observations of {list(one.observation_shape)} in {one.stack} frames, "
+            f"and actions of {math.prod(one.action_shape)} numbers"
         )
 
     for reader in readers[1:]:
@@ -51,7 +50,15 @@ def shared_layout(readers: Sequence[Reader]) -> tuple[Layout, list[str]]:
                 f"{reader.path}: has {shape(reader.layout)}, "
                 f"but {first.path} has {shape(first.layout)}. Mix like with like."
             )
-        turn, differing = reconcile(reader.layout, first.layout.recipe)
+        own = reader.layout
+        if own.actions and layout.actions and len(own.actions) != len(layout.actions):
+            raise EvalvizError(
+                f"{reader.path}: has {len(own.actions)} actions, "
+                f"and the others {len(layout.actions)}. Mix like with like."
+            )
+        if own.action_dtype != layout.action_dtype:  # CAIL keeps even discrete actions as floats
+            layout = replace(layout, action_dtype="float32", actions=())
+        turn, differing = reconcile(own, first.layout.recipe)
         if turn:
             warnings.append(f"{reader.path}: its frames were transposed to match {first.path}.")
         if differing:
@@ -77,6 +84,8 @@ def quotas(
         )
     shares = [weight / sum(weights) for weight in weights]
     most = math.floor(min(size / share for size, share in zip(sizes, shares, strict=True) if share))
+    if total == 0:
+        raise UsageError("--transitions must be at least 1.")
     if total is not None and total > most:
         raise EvalvizError(
             f"These data sets give {most:,} transitions at most in that ratio. Lower --transitions."
@@ -90,7 +99,7 @@ def quotas(
     return counts
 
 
-def mixed(readers: Sequence[Reader], counts: Sequence[int]) -> Iterator[Trajectory]:
+def mixed(readers: Sequence[Reader], counts: Sequence[int], layout: Layout) -> Iterator[Trajectory]:
     left = sum(counts)
     for reader, count in zip(readers, counts, strict=True):
         turn = reconcile(reader.layout, readers[0].layout.recipe)[0]
@@ -108,7 +117,12 @@ def mixed(readers: Sequence[Reader], counts: Sequence[int]) -> Iterator[Trajecto
                     episode,
                     about=replace(episode.about, truncated=True, cut=not episode.about.whole),
                 )
-            yield episode
+            actions = (
+                episode.columns["action"]
+                .reshape(-1, *layout.action_shape)
+                .astype(layout.action_dtype)
+            )
+            yield dataclasses.replace(episode, columns=episode.columns | {"action": actions})
 
 
 def cail_name(readers: Sequence[Reader], counts: Sequence[int]) -> str:

@@ -22,7 +22,7 @@ from evalviz.games.session import Session
 
 @dataclass(frozen=True)
 class Transcribe:
-    """Gives game `index` as a trajectory of at most `limit` steps, and its record if new and whole."""
+    """Gives up to `limit` steps of game `index`, and its record if it is new and whole."""
 
     agent: Agent
     episode: Episode | None
@@ -132,7 +132,7 @@ def record(
     transitions: int | None,
     with_q: bool = False,
 ) -> Iterator[Trajectory]:
-    """Each checkpoint's games in order, whichever worker ends first. `transitions` is shared evenly."""
+    """Each checkpoint's games in order, however workers finish. `transitions` is shared evenly."""
     if transitions is None:
         left = [run.options.episodes for run, _ in sources]
     else:

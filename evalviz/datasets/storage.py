@@ -22,7 +22,9 @@ SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {DATASET_FORMAT};
 CREATE TABLE layout (body TEXT NOT NULL);
-CREATE TABLE episodes (id INTEGER PRIMARY KEY, about TEXT, first_block INTEGER, blocks INTEGER, arrays BLOB);
+CREATE TABLE episodes (
+    id INTEGER PRIMARY KEY, about TEXT, first_block INTEGER, blocks INTEGER, arrays BLOB
+);
 CREATE TABLE blocks (id INTEGER PRIMARY KEY, data BLOB);
 """
 Packed = dict[str, tuple[str, tuple[int, ...], bytes]]

@@ -44,7 +44,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 class About(msgspec.Struct, frozen=True, kw_only=True):
     """An episode that is neither terminated nor truncated was unfinished in its source.
 
-    `origin` is the checkpoint or file that it came from, and `iteration` that checkpoint's progress.
+    `origin` is the checkpoint or file that it came from, and `iteration` its progress.
     """
 
     steps: int
@@ -151,7 +151,7 @@ class Trajectory:
     def part(
         self, start: int, stop: int, change: Callable[[np.ndarray], np.ndarray] | None = None
     ) -> "Trajectory":
-        """Steps `start` to `stop` as an episode, truncated if it ends early. `change` maps frames."""
+        """Steps `start` to `stop` as an episode, truncated if cut short. `change` maps frames."""
         about = self.about
         if (start, stop) == (0, about.steps) and change is None:
             return self

@@ -11,8 +11,8 @@ from evalviz.core.recipe import Fields, Recipe
 MAX_CANDIDATES = 64
 PLAYFIELD = (34, 194, 0, 160)
 PLAIN: Fields = {
-    "crop": (), "trim": (), "grey": "opencv", "grey_order": "before", "resize": "area", "pool": "rgb",
-    "stack_of": "steps", "axes": "upright", "stack_order": "oldest_first",
+    "crop": (), "trim": (), "grey": "opencv", "grey_order": "before", "resize": "area",
+    "pool": "rgb", "stack_of": "steps", "axes": "upright", "stack_order": "oldest_first",
 }  # fmt: skip
 PICTURES: tuple[Fields, ...] = (
     {},

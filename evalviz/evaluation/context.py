@@ -25,6 +25,7 @@ class Context:
         self.warnings: list[str] = []
         self.strays: dict[str, str] = {}  # sound files that hold no network
         self.played = 0
+        self.recorded: set[str] = set()  # the ids of its runs in the store
         self.local = LocalPool(options.workers or usable_cores())
         stack.callback(self.local.close)
         self._options, self._stack = options, stack

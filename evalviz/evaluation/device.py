@@ -1,4 +1,4 @@
-"""Forward passes on a GPU: emulator processes write states to shared memory, one process answers."""
+"""Forward passes on a GPU: workers write states to shared memory, and one process answers."""
 
 import functools
 import os

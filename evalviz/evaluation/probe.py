@@ -12,7 +12,7 @@ from evalviz.evaluation.tasks import Agent
 from evalviz.rollout.play import play
 
 STEPS, EVERY = 192, 16
-# Trained on clipped rewards, values and logits stay under about 100; fed 255 times too much, they don't.
+# Trained on clipped rewards, outputs stay under about 100, unless fed 255 times too much.
 LARGEST_PLAUSIBLE = 100.0
 
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from evalviz.core.episode import RANDOM, Outcome
 from evalviz.core.series import Checkpoint
 from evalviz.evaluation.context import Context
@@ -16,29 +18,39 @@ from evalviz.results.summary import Best, CheckpointResult, Result, SeriesResult
 SHORTLIST = 5
 
 
+def results_of(context: Context, run: Run) -> SeriesResult:
+    """What is stored of a run that has just been scored."""
+    games = _complete(context, run, run.chosen, run.options.seed)
+    checkpoints = [summarise(checkpoint, outcomes, run.game) for checkpoint, outcomes in games]
+    return run.result(
+        checkpoints,
+        doubts(games, run.game, run.random_score, baseline=run.chosen[0].sha256 == RANDOM),
+    )
+
+
 def score(
-    context: Context, runs: Sequence[Run], *, best: bool = False, record: bool = True
+    context: Context, runs: Sequence[Run], *, best: bool = False, study: bool = False
 ) -> list[SeriesResult]:
-    """One result a run. A checkpoint with games missing is left out: short games end first."""
+    """One result a run. A checkpoint with games missing is left out: short games end first.
+
+    `study` says that the scores are the point, and not just a step towards a film.
+    """
     # Runs are recorded first, so that the games of a job that is killed belong to one.
-    record_runs(context.store, [run.stored([]) for run in runs if run.options.episodes and record])
+    record_runs(
+        context.store,
+        [run.stored(run.warnings, scored=study) for run in runs if run.options.episodes],
+    )
     fill(
         context, [(run, checkpoint, run.options.seed) for run in runs for checkpoint in run.chosen]
     )
     results, stored = [], []
     for run in runs:
-        games = _complete(context, run, run.chosen, run.options.seed)
-        checkpoints = [summarise(checkpoint, outcomes, run.game) for checkpoint, outcomes in games]
-        found = doubts(games, run.game, run.random_score, baseline=run.chosen[0].sha256 == RANDOM)
-        winner, point = (
-            _best(context, run, [c for c, _ in games], checkpoints)
-            if best and games
-            else (None, None)
-        )
-        results.append(run.result(checkpoints, found, winner))
-        if run.options.episodes and record:
-            stored.append(run.stored(found, point))
-    record_runs(context.store, stored)
+        result = results_of(context, run)
+        winner, point = _best(context, run, result.checkpoints) if best else (None, None)
+        results.append(replace(result, best=winner))
+        if run.options.episodes:
+            stored.append(run.stored(result.warnings, point, study))
+    context.recorded.update(record_runs(context.store, stored))
     return results
 
 
@@ -51,7 +63,7 @@ def _complete(
 
 
 def _best(
-    context: Context, run: Run, checkpoints: list[Checkpoint], first: list[CheckpointResult]
+    context: Context, run: Run, first: Sequence[CheckpointResult]
 ) -> tuple[Best | None, Point | None]:
     """Three sets of games: one shortlists, one picks the winner, and one only measures it.
 
@@ -68,7 +80,10 @@ def _best(
             for c, outcomes in _complete(context, run, some, seed)
         ]
 
-    ranked = sorted(zip(checkpoints, first, strict=True), key=lambda pair: -(pair[1].mean or 0))
+    by_path = {checkpoint.path: checkpoint for checkpoint in run.chosen}
+    ranked = sorted(
+        ((by_path[result.path], result) for result in first), key=lambda pair: -(pair[1].mean or 0)
+    )
     shortlist = again(
         [checkpoint for checkpoint, _ in ranked[:SHORTLIST]], pick_seed, "Scoring the shortlist"
     )

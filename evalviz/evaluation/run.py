@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from evalviz.evaluation.tasks import Agent
 from evalviz.games.catalogue import emulator_version
 from evalviz.results.runs import Point, StoredRun
 from evalviz.results.scores import REFERENCE, normalise
-from evalviz.results.summary import Best, CheckpointResult, SeriesResult
+from evalviz.results.summary import CheckpointResult, SeriesResult
 
 SHOWN_FIELDS = ("observation", "axes", "scale", "stack")
 
@@ -31,6 +32,7 @@ class Run:
     options: Options
     algorithm: str
     train_seed: str | None
+    trail: tuple[str, ...] = ()
     game: Game
     protocol: Protocol
     protocol_reason: str
@@ -61,6 +63,15 @@ class Run:
     def point(self, checkpoint: Checkpoint, seed: int) -> Point:
         return Point(checkpoint, self.agent(checkpoint).setup.key, seed, self.options.episodes)
 
+    def value_doubts(self) -> list[str]:
+        """What is of no matter to play, but is to anything that shows Q values."""
+        if self.recipe.head != "categorical" or self.origins["support"] in ("file", "user"):
+            return []
+        return [
+            f"its support is not in the file, so Q values assume {show(self.recipe.support)}. "
+            "Give the trainer's with --set support=LOW,HIGH."
+        ]
+
     def assumptions(self) -> str:
         """What the scores will rest on, for saying before they are made."""
         plain = Recipe()
@@ -77,9 +88,7 @@ class Run:
             f"  recipe: {self.dialect}, {self.status} ({fields})"
         )
 
-    def result(
-        self, checkpoints: list[CheckpointResult], doubts: list[str], best: Best | None = None
-    ) -> SeriesResult:
+    def result(self, checkpoints: list[CheckpointResult], doubts: list[str]) -> SeriesResult:
         rules: dict[str, Any] = msgspec.structs.asdict(self.protocol)
         return SeriesResult(
             name=self.name,
@@ -97,22 +106,26 @@ class Run:
             recipe_status=self.status,
             reference=None if normalise(0, self.game) is None else REFERENCE,
             checkpoints=tuple(checkpoints),
-            best=best,
             warnings=(*self.warnings, *doubts),
         )
 
-    def stored(self, doubts: list[str], best: Point | None = None) -> StoredRun:
+    def stored(
+        self, warnings: Sequence[str] = (), best: Point | None = None, scored: bool = False
+    ) -> StoredRun:
         return StoredRun(
             name=self.name,
             algorithm=self.algorithm,
             train_seed=self.train_seed,
+            named=self.options.algorithm is not None or self.options.train_seed is not None,
+            trail=self.trail,
+            scored=scored,
             folder=os.path.abspath(self.series.folder),
             pattern=self.series.pattern,
             game=self.game,
             protocol=self.protocol,
             recipe=applicable(self.recipe),
             origins=dict(self.origins),
-            warnings=(*self.warnings, *doubts),
+            warnings=tuple(warnings),
             points=tuple(self.point(checkpoint, self.options.seed) for checkpoint in self.chosen),
             best=best,
             updated=time.time(),

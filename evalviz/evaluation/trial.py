@@ -54,8 +54,14 @@ class Verdict(msgspec.Struct, frozen=True):
 def settle(context: Context, run: Run, evidence: Evidence, *, play: bool) -> None:
     """Give `run` the recipe that its latest checkpoint plays best under."""
     question = memo_key(
-        TRIAL_VERSION, PLAY_VERSION, run.recipe, run.game, sorted(evidence.pinned), evidence.game_id.sticky, run.code.digest
-    )  # fmt: skip
+        TRIAL_VERSION,
+        PLAY_VERSION,
+        run.recipe,
+        run.game,
+        sorted(evidence.pinned),
+        evidence.game_id.sticky,
+        run.code.digest,
+    )
     latest = run.series.checkpoints[-1]
 
     def recall(checkpoint: Checkpoint) -> Verdict | None:

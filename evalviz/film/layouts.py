@@ -167,6 +167,15 @@ def _rows(runs: list[list[Clip]]) -> list[Row]:
     return [row for row in rows if row]
 
 
+def _columns(rows: list[Row]) -> list[list[int]]:
+    """A column is one stage of training, if the runs were saved on much the same schedule."""
+    steps = [[clip.step or 0 for clip, _ in row] for row in rows]
+    every = sorted({step for row in steps for step in row})
+    if len(every) <= max(map(len, rows)) + 1 and all(len(set(row)) == len(row) for row in steps):
+        return [[every.index(step) for step in row] for row in steps]
+    return [list(range(len(row))) for row in rows]
+
+
 def _arrange(
     stage: Stage, rows: list[Row], titles: list[str], speed: str
 ) -> tuple[np.ndarray, list[tuple[Tile, Reel]]]:
@@ -180,8 +189,12 @@ def _arrange(
     tiles = [[stage.tile(clip, reel, label) for clip, reel in row] for row in rows]
     pitch = max(tile.width for row in tiles for tile in row) + gap
 
-    stages = [[clip.progress for clip, _ in row] for row in rows]
-    headed = [not bare and (i == 0 or own != stages[i - 1]) for i, own in enumerate(stages)]
+    stages, headed = _columns(rows), []
+    stated: dict[int, str] = {}
+    for row, columns in zip(rows, stages, strict=True):
+        own = {column: clip.progress for column, (clip, _) in zip(columns, row, strict=True)}
+        headed.append(not bare and not own.items() <= stated.items())
+        stated |= own
     heading = paint.large_line + 6 * paint.unit
     title_heights = [0 if bare or not title else paint.line + 2 * paint.unit for title in titles]
     heights = [
@@ -189,14 +202,14 @@ def _arrange(
         for above, head, row in zip(title_heights, headed, tiles, strict=True)
     ]
     canvas = stage.canvas(
-        edge + sum(heights) - gap * bare, 2 * edge + pitch * max(map(len, rows)) - gap
+        edge + sum(heights) - gap * bare, 2 * edge + pitch * (1 + max(map(max, stages))) - gap
     )
     placed, top = [], edge
     for i, row in enumerate(rows):
         area = canvas[top : top + heights[i], edge : canvas.shape[1] - edge]
         if title_heights[i]:
             paint.pair(area, titles[i], "" if i else speed, "muted")
-        for column, ((clip, reel), tile) in enumerate(zip(row, tiles[i], strict=True)):
+        for column, (clip, reel), tile in zip(stages[i], row, tiles[i], strict=True):
             cell = area[title_heights[i] :, column * pitch : column * pitch + tile.width]
             if headed[i]:
                 over = cell[:heading, : stage.size(clip, reel)[1]]

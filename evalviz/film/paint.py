@@ -16,11 +16,13 @@ Ink = Literal["ground", "text", "muted", "accent", "track", "good", "bad"]
 THEMES: dict[str, dict[Ink, Colour]] = {
     "dark": {
         "ground": (22, 25, 31), "text": (240, 242, 245), "muted": (154, 163, 175),
-        "accent": (255, 184, 48), "track": (56, 62, 74), "good": (86, 180, 233), "bad": (240, 110, 70),
+        "accent": (255, 184, 48), "track": (56, 62, 74), "good": (86, 180, 233),
+        "bad": (240, 110, 70),
     },
     "light": {
         "ground": (255, 255, 255), "text": (24, 28, 35), "muted": (96, 105, 118),
-        "accent": (0, 114, 178), "track": (216, 221, 228), "good": (0, 145, 105), "bad": (213, 94, 0),
+        "accent": (0, 114, 178), "track": (216, 221, 228), "good": (0, 145, 105),
+        "bad": (213, 94, 0),
     },
 }  # fmt: skip
 SHADES = 6
@@ -98,7 +100,7 @@ class Painter:
         right: bool = False,
         large: bool = False,
     ) -> None:
-        """Write at the top of `area`. What does not fit loses its middle, as runs differ at the ends."""
+        """Write at the top of `area`. Long text loses its middle: names differ at their ends."""
         shown, keep = text, min(len(text), 200)
         while keep and self.width(shown, large) > area.shape[1]:
             keep -= 1

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from evalviz.core.episode import RANDOM
 from evalviz.core.errors import UsageError
 from evalviz.core.series import Checkpoint
+from evalviz.core.text import listing
 from evalviz.evaluation.context import Context
 from evalviz.evaluation.run import Run
 from evalviz.evaluation.tasks import Failure
@@ -65,6 +66,10 @@ def make_film(
 
     `wording` is a template over `step` that replaces the usual progress label.
     """
+    if options.needs_network:
+        context.warnings += [
+            f"{run.name}: {doubt}" for run, _ in cast for doubt in run.value_doubts()
+        ]
     shared = _typical_start(cast) if together(path, options) and options.show is None else None
     cast = [
         (
@@ -86,6 +91,12 @@ def make_film(
             _shoot(context, *take, options, os.path.join(scratch, str(i)))
             for i, take in enumerate(takes)
         )
+        if late := [
+            c.label for _, c in takes if c.lengths and options.start >= c.lengths[c.filmed or 0]
+        ]:
+            context.warnings.append(
+                f"{path}: the game at {listing(late)} ends before --start, so its close is filmed."
+            )
         context.progress.start(f"Filming {path.name}", len(takes))
         with contextlib.closing(context.local.run(shoots)) as results:
             reels = _Reels(context, results)

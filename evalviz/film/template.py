@@ -36,7 +36,10 @@ def fill(template: str, values: Mapping[str, str | float | None]) -> str:
         if value is None or isinstance(value, str):
             shown = "-" if value is None else value
         elif spec:
-            shown = format(float(value), re.sub(r"(\.[0-9])?d$", ".0f", spec))
+            shown = format(
+                round(value) if value == round(value) and "." not in spec else float(value),
+                spec.removesuffix("d"),
+            )
         else:
             shown = f"{value:.0f}" if name != "mean" and value == round(value) else number(value)
         text += literal + shown

@@ -114,7 +114,7 @@ class Tile:
         return 100 + 90 * self.paint.unit
 
     def _pack(self, panels: list[Panel]) -> list[list[tuple[Panel, int]]]:
-        """Fill columns as tall as the picture and its label, then share out what is left of each."""
+        """Fill columns as tall as the picture and its label, then share out the room left."""
         paint = self.paint
         room = self._picture[0] + self.label.height - paint.pad
         columns: list[list[tuple[Panel, int]]] = []

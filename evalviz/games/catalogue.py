@@ -91,7 +91,7 @@ def games_in_path(path: str) -> Iterator[GameId]:
     """The games that a path names, from the file outwards."""
     vector = {name.lower(): name for name in VECTOR_ACTIONS}
     for part in reversed(Path(path).absolute().parts[-PATH_DEPTH:]):
-        tokens = words(part)
+        tokens = words(re.sub(r"(?i)rl[-_ ]?adventure", "", part))  # a trainer, not the game
         # Longest first, so that ms_pacman is not pacman and an id keeps its version.
         for length in range(min(len(tokens), 8), 0, -1):
             spans = ["".join(tokens[i : i + length]) for i in range(len(tokens) - length + 1)]

@@ -1,7 +1,6 @@
 """Records trajectories during Stable-Baselines3 training."""
 
 import os
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 else:
     BaseCallback = require("stable_baselines3.common.callbacks", "sb3").BaseCallback
 
-COMMIT_SECONDS = 2
 LONGEST_HELD = 100_000  # steps; a longer episode is written in parts, to bound memory
 MOST_CHANNELS = 16
 
@@ -37,7 +35,6 @@ class TrajectoryCallback(BaseCallback):
         check_new(self.path, force)
         self._writer: Writer | None = None
         self._recorders: list[Recorder] = []
-        self._committed = 0.0
 
     def next_iteration(self) -> None:
         self.iteration += 1
@@ -63,6 +60,8 @@ class TrajectoryCallback(BaseCallback):
                 empty = Writer(partial, self._layout)
                 empty.commit()
                 empty.close()
+        if self._writer:  # an interrupted `learn` never reached its end
+            self._writer.close()
         self._writer = Writer(self.path)
         self._recorders = [
             Recorder(self._layout, self._frames(observation)) for observation in observations
@@ -113,14 +112,11 @@ class TrajectoryCallback(BaseCallback):
                 iteration=self.iteration,
             )
         )
-        if time.monotonic() - self._committed > COMMIT_SECONDS:
-            self._writer.commit()
-            self._committed = time.monotonic()
+        self._writer.commit()
 
     def _on_training_end(self) -> None:
         assert self._writer
         for env, recorder in enumerate(self._recorders):
             if len(recorder):
                 self._write(env)
-        self._writer.commit()
         self._writer.close()

@@ -65,13 +65,18 @@ def _bands(axes: Any, bands: Mapping[str, Band | None], marker: str = "") -> Non
             )
 
 
-def _legend(drawing: Any, study: Study, columns: int = 4) -> None:
+def _legend(drawing: Any, study: Study) -> None:
     from matplotlib.lines import Line2D
 
+    columns = max(int(drawing.get_figwidth() / (0.6 + _name_inches(study))), 1)
     lines = [Line2D([], [], **line_style(i)) for i in range(len(study.algorithms))]
     drawing.legend(
         lines, list(study.algorithms), loc="outside upper center", ncols=min(len(lines), columns)
     )
+
+
+def _name_inches(study: Study) -> float:
+    return 0.075 * max(map(len, study.algorithms))
 
 
 def _progress(study: Study) -> str:
@@ -79,7 +84,7 @@ def _progress(study: Study) -> str:
 
 
 def _aggregates(paths: list[Path], study: Study) -> None:
-    with figure(paths, 9, 1.1 + 0.3 * len(study.algorithms)) as drawing:
+    with figure(paths, 8.4 + _name_inches(study), 1.1 + 0.3 * len(study.algorithms)) as drawing:
         for axes, (metric, title) in zip(
             drawing.subplots(1, 4, sharey=True), TITLES.items(), strict=True
         ):
@@ -136,7 +141,7 @@ def _improvement(paths: list[Path], study: Study) -> None:
                 names.index(first),
             )
         )
-    with figure(paths, 5.5, 0.9 + 0.26 * len(rows)) as drawing:
+    with figure(paths, 4 + 2 * _name_inches(study), 0.9 + 0.26 * len(rows)) as drawing:
         axes = drawing.subplots()
         _intervals(axes, sorted(rows, key=lambda row: row[2]))
         axes.axvline(0.5, color="#666666", lw=0.8, ls="--")

@@ -71,6 +71,7 @@ def stored_curve(store: Store, run: StoredRun) -> Curve:
         best=score(run.best) if run.best else None,
         protocol=protocol_label(run.protocol),
         rules=run.protocol.describe(run.game.atari),
+        trail=run.trail,
         weights=run.points[-1].checkpoint.sha256,
         recipe={name: (value, run.origins.get(name, "")) for name, value in run.recipe.items()},
         warnings=warnings,
@@ -97,7 +98,7 @@ def file_curves(path: Path) -> list[Curve]:
 
 def _logged(path: Path, scores: list[Score], said: dict[str, Any]) -> Curve:
     folder = path.absolute().parent
-    algorithm, seed = run_identity(
+    algorithm, seed, trail = run_identity(
         Series(name=folder.name, folder=str(folder), pattern="", checkpoints=())
     )
     found = next(games_in_path(str(path)), None)
@@ -120,6 +121,7 @@ def _logged(path: Path, scores: list[Score], said: dict[str, Any]) -> Curve:
         str(path),
         scores,
         "steps",
+        trail=() if said else trail,
     )
 
 

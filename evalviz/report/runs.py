@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalviz.core.series import final
 from evalviz.results.runs import Point
 
 
@@ -34,18 +35,13 @@ class Curve:
     protocol: str | None = None
     rules: str = ""
     weights: str = ""
+    trail: tuple[str, ...] = ()  # what its path says, if that is where its algorithm came from
     recipe: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @property
     def final(self) -> Score:
-        """A file kept for being the best is no final checkpoint, if there is any other."""
-        plain = [
-            score
-            for score in self.scores
-            if score.step is not None or "best" not in score.label.lower()
-        ]
-        return (plain or self.scores)[-1]
+        return final(self.scores)
 
     @property
     def placed(self) -> list[tuple[float, float]]:

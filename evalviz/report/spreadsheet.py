@@ -71,7 +71,7 @@ def game_name(text: str) -> str:
 
 
 def read_rows(path: Path, required: tuple[str, ...]) -> tuple[str, Rows]:
-    """The delimiter, and each row with its number. The header is the first row that has `required`."""
+    """The delimiter, and each row with its number. The header is the first with `required`."""
     text = read_text(path, TABLE_LIMIT)
     nearest: list[str] = []
     for delimiter in ",;\t|":

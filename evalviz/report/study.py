@@ -1,6 +1,7 @@
 """Compares algorithms. The unit is always the training seed, never the single game."""
 
 import itertools
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -63,6 +64,7 @@ class Study(msgspec.Struct, frozen=True, kw_only=True):
     excluded: dict[str, str]
     algorithms: dict[str, Algorithm]
     warnings: list[str]
+    files: list[str] = []
 
     @property
     def caption(self) -> str:
@@ -113,6 +115,7 @@ def comparable(curves: Sequence[Curve], options: ReportOptions) -> tuple[list[Cu
             f"{listing(lacking)}: no best checkpoint was scored again. Run `evalviz eval --best`."
         )
 
+    warnings += _tell_apart(kept)
     seeds: dict[tuple[str, str, str | None], Curve] = {}
     for curve in kept:
         other = seeds.setdefault((curve.algorithm, curve.game, curve.seed), curve)
@@ -128,6 +131,24 @@ def comparable(curves: Sequence[Curve], options: ReportOptions) -> tuple[list[Cu
     return sorted(
         kept, key=lambda c: (natural(c.algorithm), c.game, natural(c.seed or ""))
     ), warnings
+
+
+def _tell_apart(curves: Sequence[Curve]) -> list[str]:
+    """Runs whose paths differ in more than game, seed and time are not seeds of one algorithm."""
+    groups: dict[tuple[str, str], list[Curve]] = defaultdict(list)
+    for curve in curves:
+        if curve.trail:
+            groups[curve.algorithm, curve.game].append(curve)
+    renamed = []
+    for group in groups.values():
+        parts = [[word for part in curve.trail for word in part.split("_")] for curve in group]
+        common = set(parts[0]).intersection(*parts)
+        for curve, words in zip(group, parts, strict=True):
+            if own := [word for word in dict.fromkeys(words) if word not in common]:
+                curve.algorithm = "_".join([curve.algorithm, *own])
+                renamed.append(curve.algorithm)
+    advice = "If they are seeds of one, score them with the same --algorithm."
+    return [f"Paths tell these apart: {listing(sorted(set(renamed)))}. {advice}"] if renamed else []
 
 
 def compare(curves: Sequence[Curve], options: ReportOptions, warnings: list[str]) -> Study:
@@ -300,6 +321,13 @@ def _doubts(
         ],
         f"Progress is not counted in {unit or 'the same unit'}, so these are left off the curves": [
             c.name for c in curves if c.placed and c.unit != unit
+        ],
+        "A mean curve covers only the stretch that all its seeds have, which these shorten": [
+            c.name
+            for group in groups.values()
+            if (spans := {id(c): c.placed[-1][0] - c.placed[0][0] for c in group if c.placed})
+            for c in group
+            if spans.get(id(c), math.inf) < 0.75 * max(spans.values())
         ],
         "Runs carry warnings of their own, shown on the page": [
             c.name for c in curves if c.warnings

@@ -176,11 +176,12 @@ def latex(table: Table) -> str:
         + r" \\"
         for row in table.text
     )
+    size = r"\tiny\setlength{\tabcolsep}{2pt}" if len(table.header) > 5 else r"\footnotesize"
     lines = [r"% Needs \usepackage{booktabs}"]
     for start in range(0, len(rows), LONG_TABLE):
         lines += [
             r"\begin{table}[htbp]",
-            r"\centering\tiny\setlength{\tabcolsep}{2pt}" if len(table.header) > 5 else r"\centering\footnotesize",
+            rf"\centering{size}",
             rf"\caption{{{'Continued.' if start else latex_text(table.caption)}}}",
             rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
             r"\toprule", header, r"\midrule", *rows[start : start + LONG_TABLE], r"\bottomrule",

@@ -25,9 +25,14 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
+    """`named` says that the user gave its algorithm or seed; if not the first, `trail` is what its
+    path says. `scored` says that `eval` or `batch` made it, rather than a film in passing."""
+
     name: str
     algorithm: str
     train_seed: str | None
+    named: bool
+    trail: tuple[str, ...]
     folder: str
     pattern: str
     game: Game
@@ -37,16 +42,17 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
     points: tuple[Point, ...]
     best: Point | None = None
+    scored: bool = False
     updated: float
 
     @property
-    def place(self) -> tuple[Any, ...]:
-        return self.folder, self.pattern, self.game, self.protocol
+    def id(self) -> str:
+        parts = self.folder, self.pattern, self.game, self.protocol, self.algorithm, self.train_seed
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:24]
 
     @property
-    def id(self) -> str:
-        text = msgspec.json.encode((self.place, self.algorithm, self.train_seed))
-        return hashlib.sha256(text).hexdigest()[:24]
+    def weights(self) -> set[str]:
+        return {point.checkpoint.sha256 for point in self.points}
 
 
 def read_runs(store: Store) -> list[StoredRun]:
@@ -56,27 +62,50 @@ def read_runs(store: Store) -> list[StoredRun]:
     )
 
 
-def record_runs(store: Store, runs: list[StoredRun]) -> None:
-    """Each takes over from itself at an earlier time, or in a folder since renamed."""
+def record_runs(store: Store, runs: list[StoredRun]) -> list[str]:
+    """Each takes over from itself at an earlier time. Returns their ids."""
     if not runs:
-        return
+        return []
+    ids, own = [], {run.id for run in runs}
     with store.transaction() as db:
-        known = read_runs(store)
-        moved = [old for old in known if not os.path.exists(old.folder)]
-        places: dict[tuple[Any, ...], list[StoredRun]] = {}
-        for old in known:
-            places.setdefault(old.place, []).append(old)
+        known = {old.id: old for old in read_runs(store)}
+        others = [
+            (old, not os.path.exists(old.folder)) for key, old in known.items() if key not in own
+        ]
         for run in runs:
-            weights = {point.checkpoint.sha256 for point in run.points}
-            renamed = [
+            earlier = [
                 old
-                for old in moved
-                if old.place[2:] == run.place[2:] and old.points[-1].checkpoint.sha256 in weights
+                for old, gone in others
+                if (gone or old.folder == run.folder) and _continues(old, run, gone)
             ]
-            for old in [*places.get(run.place, []), *renamed]:
+            others = [pair for pair in others if pair[0] not in earlier] if earlier else others
+            for old in [*filter(None, [known.get(run.id)]), *earlier]:
                 db.execute("DELETE FROM runs WHERE id = ?", (old.id,))
                 run = combine(old, run)
             _write(store, run)
+            ids.append(run.id)
+    return ids
+
+
+def _continues(old: StoredRun, new: StoredRun, moved: bool) -> bool:
+    """Whether `new` is `old` under another name, in a renamed folder, or with more files."""
+    if (old.game, old.protocol) != (new.game, new.protocol):
+        return False
+    same_files = old.points[-1].checkpoint.sha256 in new.weights
+    if (
+        old.named
+        and new.named
+        and (old.algorithm, old.train_seed) != (new.algorithm, new.train_seed)
+    ):
+        return same_files and _same_recipe(old, new) and not moved
+    if moved:
+        return same_files
+    names = [{os.path.basename(p.checkpoint.path) for p in run.points} for run in (old, new)]
+    return old.pattern == new.pattern or (same_files and names[0] <= names[1])
+
+
+def _same_recipe(first: StoredRun, second: StoredRun) -> bool:
+    return msgspec.json.encode(first.recipe) == msgspec.json.encode(second.recipe)
 
 
 def _write(store: Store, run: StoredRun) -> None:
@@ -86,9 +115,13 @@ def _write(store: Store, run: StoredRun) -> None:
 
 
 def combine(old: StoredRun, new: StoredRun) -> StoredRun:
-    """Keep the points that only `old` has, unless they were scored under another recipe."""
-    if msgspec.json.encode(old.recipe) != msgspec.json.encode(new.recipe):
-        return new
+    """Keep the names that the user gave, and the points of `old` that still hold."""
+    if old.named and not new.named:
+        new = replace(
+            new, algorithm=old.algorithm, train_seed=old.train_seed, named=True, trail=old.trail
+        )
+    if not _same_recipe(old, new):  # trying a recipe out on a film must not alter a study
+        return old if old.scored and not new.scored else new
 
     def spot(point: Point) -> tuple[str, int | None]:
         return os.path.basename(point.checkpoint.path), point.checkpoint.step
@@ -96,15 +129,20 @@ def combine(old: StoredRun, new: StoredRun) -> StoredRun:
     points = {spot(point): point for point in old.points}
     for point in new.points:
         earlier = points.pop(spot(point), point)
-        same = (earlier.setup, earlier.seed) == (point.setup, point.seed)
-        points[spot(point)] = replace(
-            point, episodes=max(point.episodes, earlier.episodes if same else 0)
-        )
+        if (
+            earlier.checkpoint.sha256 != point.checkpoint.sha256
+            and point.checkpoint.step is not None
+        ):
+            return new  # the folder has been trained into afresh
+        if earlier.setup == point.setup and earlier.episodes > point.episodes:
+            point = replace(earlier, checkpoint=point.checkpoint)
+        points[spot(point)] = point
     ordered = sorted(
         points.values(), key=lambda p: (p.checkpoint.step is None, p.checkpoint.step or 0)
     )
     unchanged = {point.setup for point in ordered} == {point.setup for point in old.points}
-    return replace(new, points=tuple(ordered), best=new.best or (old.best if unchanged else None))
+    best = new.best or (old.best if unchanged else None)
+    return replace(new, points=tuple(ordered), best=best, scored=old.scored or new.scored)
 
 
 def merge_into(target: Store, source: Store) -> int:
@@ -128,16 +166,24 @@ def merge_into(target: Store, source: Store) -> int:
         # What one machine knows of a path says nothing about that path on another.
         memos = (row for row in source.rows("memos") if row[0] != "hash")
         db.executemany("INSERT OR IGNORE INTO memos VALUES (?, ?, ?)", memos)
-        runs = {run.id: run for run in read_runs(target)}
+        # Shards may have read copies of one run, each in its own node's scratch folder.
+        runs = read_runs(target)
+        known_runs = {key: run for run in runs for key in (run.id, _essence(run))}
         for run in read_runs(source):
-            _write(target, combine(*sorted([runs.get(run.id, run), run], key=lambda r: r.updated)))
+            other = known_runs.get(run.id) or known_runs.get(_essence(run), run)
+            db.execute("DELETE FROM runs WHERE id = ?", (other.id,))
+            _write(target, combine(*sorted([other, run], key=lambda one: one.updated)))
     return added
+
+
+def _essence(run: StoredRun) -> tuple[Any, ...]:
+    return run.algorithm, run.train_seed, run.points[-1].setup
 
 
 EXPORT_COLUMNS = (
     "run", "algorithm", "game", "train_seed", "path", "step", "unit", "agent_steps", "sha256",
-    "protocol", "sticky", "max_noops", "epsilon", "max_frames", "fire", "setup",
-    "seed", "episode", "score", "steps", "frames", "noops", "truncated", "stalled", "wrapped", "digest",
+    "protocol", "sticky", "max_noops", "epsilon", "max_frames", "fire", "setup", "seed", "episode",
+    "score", "steps", "frames", "noops", "truncated", "stalled", "wrapped", "digest",
 )  # fmt: skip
 
 

@@ -13,24 +13,55 @@ from evalviz.core.errors import EvalvizError, one_line, require
 from evalviz.core.series import Series
 from evalviz.core.text import words
 from evalviz.series.containers import sniff
-from evalviz.series.names import EXTENSIONS, group_series
+from evalviz.series.names import EXTENSIONS, group_series, stem
 
 MAX_FILES = 1_000_000
-NEVER = frozenset(["optimizer", "optimiser", "optim", "vecnormalize", "metrics"])
-# These mark a companion file only where a folder also holds files without them.
-COMPANIONS = frozenset(["target", "tgt", "replay", "buffer", "memory", "scheduler", "opt"])
+NEVER = frozenset(["vecnormalize", "metrics"])
+COMPANIONS = frozenset(
+    [
+        "target",
+        "tgt",
+        "optimizer",
+        "optimiser",
+        "optim",
+        "opt",
+        "replay",
+        "buffer",
+        "memory",
+        "scheduler",
+    ]
+)
+FILLERS = frozenset(["net", "network", "model", "state", "dict"])
 NOT_WEIGHTS = (
     ".json", ".csv", ".txt", ".log", ".yml", ".yaml", ".toml", ".md", ".py", ".npz", ".npy",
     ".png", ".gif", ".mp4", ".xlsx", ".docx", ".pptx", ".whl", ".tmp", ".part", ".partial",
 )  # fmt: skip
 SKIPPED_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "site-packages")
 PLAIN_FOLDERS = frozenset(
-    ["model", "models", "checkpoint", "checkpoints", "ckpt", "ckpts", "weights", "saved_models"]
+    [
+        "model",
+        "models",
+        "checkpoint",
+        "checkpoints",
+        "ckpt",
+        "ckpts",
+        "weights",
+        "saved_models",
+        "saves",
+        "save",
+        "saved",
+        "eval",
+        "logs",
+        "lightning_logs",
+        "output",
+        "outputs",
+    ]
 )
 
 
 def discover(sources: Sequence[str], step_pattern: str | None = None) -> list[Series]:
-    paths: dict[str, str] = {}
+    paths: dict[str, None] = {}
+    folders: dict[str, str] = {}
     for source in sources:
         files = checkpoint_files(source)
         if not files:
@@ -39,8 +70,10 @@ def discover(sources: Sequence[str], step_pattern: str | None = None) -> list[Se
                 "of torch, safetensors, Stable-Baselines3 or ONNX files."
             )
         for file in files:
-            paths.setdefault(os.path.abspath(file), file)
-    return name_series(group_series(paths.values(), step_pattern))
+            # One folder keeps one spelling, however it was reached.
+            folder, name = os.path.split(file)
+            paths[os.path.join(folders.setdefault(os.path.realpath(folder), folder), name)] = None
+    return name_series(group_series(paths, step_pattern))
 
 
 def checkpoint_files(source: str) -> list[str]:
@@ -59,8 +92,21 @@ def checkpoints_among(matches: Sequence[str]) -> list[str]:
     """The checkpoints in some files and folders."""
     files = dict.fromkeys(os.path.normpath(file) for match in matches for file in _walk(match))
     found = [file for file in files if _is_candidate(file)]
-    plain = {os.path.dirname(file) for file in found if not _is_companion(file)}
-    return [file for file in found if not _is_companion(file) or os.path.dirname(file) not in plain]
+    # A companion is named like the checkpoint beside it. `dqn_no_target_5.pt` is a run of its own.
+    names = {
+        file: {w for w in words(stem(os.path.basename(file))) if not w.isdigit()} for file in found
+    }
+    beside: dict[str, set[str]] = {}
+    for file, name in names.items():
+        if not name & COMPANIONS:
+            beside.setdefault(os.path.dirname(file), set(FILLERS)).update(name)
+    return [
+        file
+        for file, name in names.items()
+        if not name & COMPANIONS
+        or not name - COMPANIONS <= beside.get(os.path.dirname(file), set())
+        or os.path.dirname(file) not in beside
+    ]
 
 
 def _walk(root: str) -> Iterator[str]:
@@ -80,6 +126,7 @@ def _walk(root: str) -> Iterator[str]:
         folders[:] = sorted(
             name for name in folders if name[0] != "." and name not in SKIPPED_FOLDERS
         )
+        folders.sort(key=lambda name: os.path.islink(os.path.join(folder, name)))
         yield from (os.path.join(folder, file) for file in files)
 
 
@@ -93,10 +140,6 @@ def _is_candidate(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return sniff(file.read(64)) is not None
-
-
-def _is_companion(path: str) -> bool:
-    return bool(COMPANIONS & set(words(os.path.basename(path))))
 
 
 def name_series(found: list[Series]) -> list[Series]:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from evalviz.core.errors import UsageError
 from evalviz.core.series import Checkpoint, Series
-from evalviz.core.settings import parse_count
+from evalviz.core.settings import MULTIPLIERS, parse_count
 from evalviz.core.text import natural, words
 
 EXTENSIONS = (
@@ -40,7 +40,8 @@ SAVE_WORDS = frozenset(["checkpoint", "ckpt", "finish", "except", "model", "snap
 _STAMP = r"(?:19|20)[0-9]{2}-?[01][0-9]-?[0-3][0-9][-_T ][0-2][0-9](?:[-_:.]?[0-5][0-9]){1,2}"
 _NUMBER = re.compile(
     rf"(?P<stamp>(?<![0-9]){_STAMP}(?![0-9])|(?<![0-9])1[4-9][0-9]{{8}}(?![0-9]))"
-    r"|(?P<number>[0-9]{1,15}(?:\.[0-9]{1,20})?(?:e[-+]?[0-9]{1,2})?)(?P<suffix>[kKM](?![a-zA-Z]))?"
+    r"|(?P<number>[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?:_[0-9]{3}){0,3}_000)(?![0-9])"
+    r"|[0-9]{1,15}(?:\.[0-9]{1,20})?(?:e[-+]?[0-9]{1,2})?)(?P<suffix>[kKmM](?![a-zA-Z]))?"
 )
 
 
@@ -66,10 +67,15 @@ def stem(name: str) -> str:
 
 def group_series(paths: Iterable[str], step_pattern: str | None = None) -> list[Series]:
     """Sort files into runs. A number that changes within a run is its progress."""
-    pattern = _compile(step_pattern) if step_pattern else None
+    pattern, paths = _compile(step_pattern) if step_pattern else None, list(paths)
     alike: dict[tuple[str, tuple[str, ...]], list[_Name]] = defaultdict(list)
+    files = [PurePath(path) for path in paths]
+    # A folder named 0, 42 or 12345 is a seed. Round numbers beside a large one are steps.
+    stepped = {
+        f.parent.parent for f in files if _round(f.parent.name) and int(f.parent.name) >= 5000
+    }
     for path in paths:
-        name = _by_pattern(path, pattern) if pattern else _parse(path)
+        name = _by_pattern(path, pattern) if pattern else _parse(path, stepped)
         alike[name.folder, tuple(text.lower() for text in name.texts)].append(name)
     folders: dict[str, list[Series]] = defaultdict(list)
     for (folder, _), names in alike.items():
@@ -100,24 +106,34 @@ def _by_pattern(path: str, pattern: re.Pattern[str]) -> _Name:
     for folder, text in ((file.parent, file.name), (file.parent.parent, "/".join(file.parts[-2:]))):
         if match := pattern.search(text):
             group = "step" if "step" in pattern.groupindex else 1
-            around = text[: match.start(group)], stem(text[match.end(group) :])
-            texts = tuple(re.sub(r"-?[0-9][0-9.]*", "#", part) for part in around)
-            return _Name(path, str(folder), texts, [_Number(parse_count(match[group] or ""), "")])
+            before, after = (
+                _split(text[: match.start(group)]),
+                _split(stem(text[match.end(group) :])),
+            )
+            pinned = _Number(parse_count(match[group] or ""), "pinned")
+            return _Name(path, str(folder), before[0] + after[0], [*before[1], pinned, *after[1]])
     return _Name(path, str(file.parent), (stem(file.name),), [])
 
 
-def _parse(path: str) -> _Name:
+def _round(name: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,13}00", name) is not None
+
+
+def _parse(path: str, stepped: set[PurePath]) -> _Name:
     file = PurePath(path)
     texts, numbers = _split(stem(file.name))
     if not any(_could_be_step(number) for number in numbers):
         around, above = _split(file.parent.name)
         vocabulary = set(words(" ".join(around)))
         named = bool(vocabulary) and vocabulary <= SAVE_WORDS | set(UNIT_LABELS) | {"global"}
-        # A bare 0, 1 or 42 is a seed far more often than a step.
+        if file.parent.name.lower() in ("best", "final", "last", "latest"):
+            return _Name(
+                path, str(file.parent.parent), (f"{file.parent.name}/{stem(file.name)}",), []
+            )
         if (
             len(above) == 1
             and _could_be_step(above[0])
-            and (named or (not vocabulary and above[0].value >= 5000))
+            and (named or (_round(file.parent.name) and file.parent.parent in stepped))
         ):
             return _Name(path, str(file.parent.parent), ("", "/" + stem(file.name)), above)
     return _Name(path, str(file.parent), texts, numbers)
@@ -143,7 +159,9 @@ def _split(text: str) -> tuple[tuple[str, ...], list[_Number]]:
         leads_next = len(after) == 1 and i + 1 < len(matches) and not texts[i + 1][:1].isalpha()
         claimed = bool(after) and after[0] in UNIT_LABELS and not leads_next
         claimed &= meaning not in UNIT_LABELS.values() and not (glued and meaning)
-        value = float(match["number"]) * {None: 1, "M": 1e6}.get(match["suffix"], 1e3)
+        value = (
+            float(match["number"].replace(",", "")) * MULTIPLIERS[(match["suffix"] or "").lower()]
+        )
         if claimed:
             meaning = UNIT_LABELS[after[0]]
         elif not meaning and glued and value < 1000:
@@ -153,6 +171,14 @@ def _split(text: str) -> tuple[tuple[str, ...], list[_Number]]:
         elif abs(value - round(value)) > 1e-6 and meaning != "run":
             meaning = meaning if meaning == "score" else "setting"
         numbers.append(_Number(value, meaning))
+    largest = max((number.value for number in numbers if not number.meaning), default=0)
+    for number, after in zip(numbers, texts[1:], strict=True):
+        if (
+            after[:1].isalpha()
+            and number.meaning in ("steps", "frames")
+            and number.value < min(largest, 21)
+        ):
+            number.meaning = "name"  # `3step` returns, or a stack of `4frames`
     return tuple(texts), numbers
 
 
@@ -176,14 +202,25 @@ def _runs(names: list[_Name]) -> list[Series]:
         for i, meaning in enumerate(meanings)
         if not meaning or meaning in units or (meaning == "name" and i in varying)
     ]
-    step = min(usable, key=preference, default=None)
+    step = (
+        meanings.index("pinned")
+        if "pinned" in meanings
+        else min(usable, key=preference, default=None)
+    )
     drifting = [i for i in varying if meanings[i] in ("score", "time")]
-    if step is not None and step not in varying and drifting:
+    if step is not None and step not in varying and drifting and "pinned" not in meanings:
         step = None
     order = step if step is not None else next(iter(drifting), None)
 
     # Seeds and settings tell runs apart; so does any other number, where steps would collide.
     apart = [i for i in varying if i != step and meanings[i] == "run"]
+    if step is not None:
+        steps = [number.value for number in columns[step]]
+        apart += [
+            i
+            for i in varying
+            if i != step and meanings[i] in ("", "name") and _interleaved(columns[i], steps)
+        ]
     keys = [
         tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names
     ]
@@ -219,8 +256,16 @@ def _runs(names: list[_Name]) -> list[Series]:
     return series
 
 
+def _interleaved(column: tuple[_Number, ...], steps: list[float]) -> bool:
+    """Whether a number sorts the files into groups that were each saved over the same stretch."""
+    groups: dict[float, list[float]] = defaultdict(list)
+    for number, step in zip(column, steps, strict=True):
+        groups[number.value].append(step)
+    return max(map(min, groups.values())) < min(map(max, groups.values()))
+
+
 def _adopt_unnumbered(found: list[Series]) -> list[Series]:
-    """`last.ckpt` and `model.pth` end the numbered series beside them; `other_agent.pt` does not."""
+    """`last.ckpt` and `model.pth` end the numbered series beside them; `other.pt` does not."""
     generic = SAVE_WORDS | {"best", "last", "latest", "final", "end", "policy", "weights", "net"}
     numbered = [series for series in found if "*" in series.pattern]
     extra: dict[str, list[Checkpoint]] = defaultdict(list)
@@ -241,9 +286,7 @@ def _adopt_unnumbered(found: list[Series]) -> list[Series]:
             pattern=series.pattern,
             checkpoints=(
                 *series.checkpoints,
-                *sorted(
-                    extra[series.pattern], key=lambda c: "best" not in stem(PurePath(c.path).name)
-                ),
+                *sorted(extra[series.pattern], key=lambda c: "best" not in c.label),
             ),
         )
         for series in numbered

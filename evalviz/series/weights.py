@@ -16,7 +16,9 @@ WRAPPERS = ("module", "_orig_mod")
 TRAINING_STATE = re.compile(
     r"optim|^opt$|scheduler|replay|^memory$|^buffer$|^loops$|^callbacks$|rng"
 )
-TARGET_WORDS = frozenset(["target", "tgt", "targ", "tar", "old", "ema", "frozen"])
+TARGET_WORDS = frozenset(["tgt", "targ", "tar", "old", "ema", "frozen"])
+SETTINGS = re.compile(r"(?i)args|config|cfg|param|setting|option|flags")
+COUNTER = re.compile(r"step|epoch|episode")
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 Stored = Tensor | Array | np.ndarray
 
@@ -53,7 +55,7 @@ def _collect(container: Container, network: str) -> Weights:
         if not stored:
             raise BadFile(f"has no tensor under {network!r}. `evalviz inspect` lists its layers.")
     else:
-        online = {n: v for n, v in stored.items() if not TARGET_WORDS & set(words(n))}
+        online = {n: v for n, v in stored.items() if not _is_target(n)}
         if not any(len(value.shape) >= 2 for value in online.values()):
             name = next(iter(stored)).partition(".")[0]
             raise BadFile(f"holds only a target network. To score it anyway: --set network={name}")
@@ -62,6 +64,10 @@ def _collect(container: Container, network: str) -> Weights:
         raise too_large(f"{size:,} bytes of tensors")
     tensors = {name: _as_float(value) for name, value in stored.items()}
     return Weights(container.kind, tensors, walk.notes | container.notes, walk.modules)
+
+
+def _is_target(name: str) -> bool:
+    return "target" in name.lower() or bool(TARGET_WORDS & set(words(name)))
 
 
 def _as_float(value: Stored) -> np.ndarray:
@@ -87,7 +93,9 @@ class _Walk:
         if isinstance(node, Tensor | Array | np.ndarray):
             self.stored.setdefault(name, node)
         elif isinstance(node, str | int | float) and path:
-            self.notes.setdefault(path[-1], node)
+            # Among the settings, a count of steps is the budget and not the progress.
+            if not (SETTINGS.search(".".join(path[:-1])) and COUNTER.search(path[-1])):
+                self.notes.setdefault(path[-1], node)
         elif len(path) < MAX_DEPTH:
             if isinstance(node, Inert) and "_modules" in node.fields:
                 self.modules[name] = node
@@ -107,6 +115,8 @@ class _Walk:
             return [(str(key), child) for key, child in node.items() if isinstance(key, str | int)]
         if isinstance(node, list | tuple) and len(node) <= 16:
             return [
-                (str(i), child) for i, child in enumerate(node) if isinstance(child, dict | Inert)
+                (f"item{i}", child)
+                for i, child in enumerate(node)
+                if isinstance(child, dict | Inert)
             ]
         return []

@@ -11,10 +11,11 @@ from evalviz.core.files import check_writable
 from evalviz.core.progress import Progress
 from evalviz.evaluation.context import open_context
 from evalviz.evaluation.options import Options, parse
-from evalviz.evaluation.plan import choose, plan
-from evalviz.evaluation.results import gather, score
+from evalviz.evaluation.plan import plan
+from evalviz.evaluation.results import gather, results_of
 from evalviz.evaluation.run import Run
 from evalviz.evaluation.scoring import gaps
+from evalviz.evaluation.stages import choose
 from evalviz.results.summary import Result
 from evalviz.workflows.evaluate import summarise_runs
 from evalviz.workflows.job import JobFilm, read_job
@@ -56,22 +57,22 @@ def batch(path: Path, overrides: dict[str, Any], progress: Progress) -> Result:
         if not job.options.shard and runs:
             for film, cast, planned in zip(job.films, casts, plans, strict=True):
                 made, summaries = shoot_films(
-                    context, planned, cast, score(context, cast, record=False), film.options
+                    context, planned, cast, [results_of(context, run) for run in cast], film.options
                 )
                 films, written = films + made, written + summaries
             if job.report:
                 from evalviz.workflows.report import report_runs
 
-                written += report_runs(context, runs, Path(job.report[0]), job.report[1])
+                written += report_runs(context, Path(job.report[0]), job.report[1])
         return gather(context, series, written, films)
 
 
 def _picked(run: Run, film: JobFilm) -> Run:
-    """A film picks among the checkpoints just scored, and never plays them afresh."""
+    """A film picks among the checkpoints just scored."""
     chosen = choose(
         replace(run.series, checkpoints=run.chosen), parse(Options, film.choice or {"pick": PICK})
     )
-    return dataclasses.replace(run, chosen=chosen, options=replace(run.options, fresh=False))
+    return dataclasses.replace(run, chosen=chosen)
 
 
 def dry_run(path: Path, overrides: dict[str, Any], progress: Progress) -> tuple[list[Work], Result]:

@@ -50,6 +50,8 @@ def record(
     settings = parse(Options, given)
     if transitions == 0 or not settings.episodes or (transitions and "episodes" in given):
         raise UsageError("Give either --episodes or --transitions, and at least 1.")
+    if target.path.resolve() == Path(settings.store).resolve():
+        raise UsageError(f"{target.path}: is the store. Name another output.")
     found = find_series(sources, settings)
     with open_context(settings, progress) as context:
         runs = plan(context, [(series, settings) for series in found])
@@ -64,10 +66,17 @@ def record(
         )
         warnings = [
             *context.warnings,
-            *(f"{run.name}: {warning}" for run in runs for warning in run.warnings),
+            *(
+                f"{run.name}: {warning}"
+                for run in runs
+                for warning in run.warnings + run.value_doubts() * with_q
+            ),
         ]
         return Written(
-            output=str(target.path), transitions=count, warnings=warnings, errors=context.errors
+            output=str(target.path),
+            transitions=count,
+            warnings=warnings + target.warnings,
+            errors=context.errors,
         )
 
 
@@ -138,8 +147,10 @@ def mix(
     target = target or Target.checked(
         Path(output) / mixing.cail_name(readers, counts), "cail", force
     )
-    count = target.write(layout, mixing.mixed(readers, counts), sum(counts))
-    return Written(output=str(target.path), transitions=count, warnings=warnings + doubts)
+    count = target.write(layout, mixing.mixed(readers, counts, layout), sum(counts))
+    return Written(
+        output=str(target.path), transitions=count, warnings=warnings + doubts + target.warnings
+    )
 
 
 def _listed(inputs: list[str], output: Path) -> tuple[list[Path], list[str]]:
@@ -192,4 +203,4 @@ def filter_dataset(
     by_step = None if steps is None else Expression(steps, STEP_NAMES)
     reader, warnings = open_reader(source)
     count = target.write(reader.layout, filtered(reader, by_episode, by_step))
-    return Written(output=str(target.path), transitions=count, warnings=warnings)
+    return Written(output=str(target.path), transitions=count, warnings=warnings + target.warnings)

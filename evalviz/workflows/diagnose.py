@@ -23,9 +23,10 @@ from evalviz.datasets.mixing import reconcile
 from evalviz.datasets.recording import record
 from evalviz.evaluation.context import Context, open_context
 from evalviz.evaluation.options import Options, parse, split
-from evalviz.evaluation.plan import choose, find_series, plan
+from evalviz.evaluation.plan import find_series, plan
 from evalviz.evaluation.results import score
 from evalviz.evaluation.run import Run
+from evalviz.evaluation.stages import choose
 from evalviz.evaluation.tasks import Failure
 from evalviz.games.catalogue import action_set
 from evalviz.games.start import open_session
@@ -75,7 +76,7 @@ def diagnose(
         for run in plan(context, [(one, settings) for one in found]):
             diagnosis = _diagnose(context, run, own, data)
             if diagnosis.checkpoints:
-                save_diagnosis(context.store, run.stored([]).id, diagnosis)
+                save_diagnosis(context.store, run.stored().id, diagnosis)
                 series.append(diagnosis)
                 outputs += _write(folder, diagnosis)
         warnings = [
@@ -134,7 +135,7 @@ def _diagnose(context: Context, run: Run, own: DiagnoseOptions, data: Dataset | 
         data=own.data or "recorded from the first, middle and last checkpoints",
         assumptions=assumptions,
         checkpoints=findings,
-        warnings=[*result.warnings, *warnings],
+        warnings=[*result.warnings, *run.value_doubts(), *warnings],
     )
 
 
@@ -190,6 +191,10 @@ def _sample(
             "so these figures may mislead."
         )
     ] * bool(differing)
+    if layout.game is None and batch.terminated.any():
+        warnings.append(
+            f"every end of an episode in {own.data} is taken as terminal, even a time limit."
+        )
     return Sample(states, actions[:, 0].astype(int), rewards, following, ends), warnings
 
 

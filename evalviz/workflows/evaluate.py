@@ -75,7 +75,7 @@ def summarise_runs(
         if output is not None and not sharded
         else []
     )
-    series = score(context, runs, best=best)
+    series = score(context, runs, best=best, study=True)
     if sharded:
         context.progress.note("This shard is done. Join the shards' stores with `evalviz merge`.")
     written = [

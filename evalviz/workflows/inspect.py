@@ -15,9 +15,10 @@ from evalviz.core.series import Checkpoint
 from evalviz.core.text import listing
 from evalviz.evaluation.context import Context, open_context
 from evalviz.evaluation.options import Options, parse
-from evalviz.evaluation.plan import NoGame, find_series, plan
+from evalviz.evaluation.plan import find_series, plan
 from evalviz.evaluation.probe import is_collapsed
 from evalviz.evaluation.results import gather
+from evalviz.evaluation.rules import NoGame
 from evalviz.evaluation.run import Run
 from evalviz.results.summary import Result, SeriesResult, summarise
 
@@ -57,7 +58,13 @@ def inspect(
             runs += planned
         if save and runs:
             note = f"# For {runs[-1].name!r}: {runs[-1].status}. Each field's origin follows it.\n"
-            write_text(save, note + recipe_toml(runs[-1].recipe, runs[-1].origins))
+            write_text(
+                save,
+                note
+                + recipe_toml(
+                    runs[-1].recipe, runs[-1].origins, runs[-1].status in ("settled", "confirmed")
+                ),
+            )
         return gather(context, series, [save] if save and runs else [])
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalviz.core.episode import RANDOM
 from evalviz.core.errors import EvalvizError, UsageError, suggest
 from evalviz.core.recipe import check_fields
@@ -16,7 +18,7 @@ from evalviz.core.settings import read_toml
 from evalviz.evaluation.options import Options, parse
 from evalviz.evaluation.plan import find_series
 from evalviz.film.options import FilmOptions
-from evalviz.games.catalogue import minimal_actions
+from evalviz.games.catalogue import VECTOR_ACTIONS, minimal_actions
 from evalviz.report.options import ReportOptions
 from evalviz.series.discover import checkpoints_among, name_series
 from evalviz.workflows.evaluate import scoring_options
@@ -168,7 +170,10 @@ def _run(
                 else checkpoints_among(paths)
             )
             if files:
-                work += [(series, options) for series in find_series(files, options)]
+                work += [
+                    (_unseeded(series, dict(captured)), options)
+                    for series in find_series(files, options)
+                ]
             elif any(map(os.path.isdir, paths)):
                 warnings.append(f"{paths[0]}: holds no checkpoints yet.")
     except EvalvizError as error:
@@ -178,6 +183,18 @@ def _run(
             f"{where}: source = {source!r} matches no checkpoints. Paths start at the job file."
         )
     return work
+
+
+def _unseeded(series: Series, captured: dict[str, str]) -> Series:
+    """In `dqn_{seed}.pt`, the one number is no step."""
+    [first, *rest] = series.checkpoints
+    if (
+        rest
+        or str(first.step) != captured.get("train_seed")
+        or len(re.findall("[0-9]+", Path(first.path).stem)) > 1
+    ):
+        return series
+    return replace(series, pattern=Path(first.path).stem, checkpoints=(replace(first, step=None),))
 
 
 def _matches(source: str, home: Path) -> dict[tuple[tuple[str, str], ...], list[str]]:
@@ -197,7 +214,8 @@ def _matches(source: str, home: Path) -> dict[tuple[tuple[str, str], ...], list[
     wild = re.sub(r"(?:\*?\{[a-z]+\}\*?)+", "*", "".join(pieces))
     # In dqn_space_invaders only a known game's name can tell where the algorithm ends.
     games = "|".join(
-        name.replace("_", "[-_]?") for name in sorted(minimal_actions(), key=len, reverse=True)
+        name.replace("_", "[-_]?")
+        for name in sorted([*minimal_actions(), *VECTOR_ACTIONS], key=len, reverse=True)
     )
     strict = {
         "game": rf"(?i:(?:ALE[-_])?(?:{games})(?:NoFrameskip|Deterministic)?(?:-v[0-9])?)",
@@ -205,7 +223,14 @@ def _matches(source: str, home: Path) -> dict[tuple[tuple[str, str], ...], list[
     }
     patterns = [_regex(pieces, strict), _regex(pieces, {})]
     found: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
-    for path in sorted(glob.glob(wild, root_dir=home, recursive=True)):
+    # A link such as `latest` must not make a second run of the folder that it points to.
+    paths = sorted(
+        glob.glob(wild, root_dir=home, recursive=True), key=lambda p: ((home / p).is_symlink(), p)
+    )
+    real = {(home / path).resolve() for path in paths if not (home / path).is_symlink()}
+    for path in (
+        p for p in paths if not ((home / p).is_symlink() and (home / p).resolve() in real)
+    ):
         if match := next(
             filter(None, (pattern.fullmatch(path.replace(os.sep, "/")) for pattern in patterns)),
             None,

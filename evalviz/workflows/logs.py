@@ -40,17 +40,23 @@ class Logs:
         folder = Path(options.log_dir) if options.log_dir else home / "logs"
         self._trackers = [TRACKERS[name](folder) for name in dict.fromkeys(options.log)]
         self._checkpoints = options.log_checkpoints
+        self._last: dict[str, int] = {}  # unnumbered files follow on from it
         self._sent: set[tuple[str, str]] = set()
 
     def send(self, context: Context, runs: Sequence[Run], series: Sequence[SeriesResult]) -> None:
         """New scores by training step, and a film of each run's newest checkpoint."""
         for run, result in zip(runs if self._trackers else (), series, strict=False):
-            step, fresh = 0, []
+            fresh = []
             for checkpoint in result.checkpoints:
-                step = checkpoint.step if checkpoint.step is not None else step + 1
                 key = run.name, f"{checkpoint.path} {run.agent(checkpoint).setup.key}"
                 if key not in self._sent and checkpoint.returns:
                     self._sent.add(key)
+                    step = (
+                        self._last.get(run.name, 0) + 1
+                        if checkpoint.step is None
+                        else checkpoint.step
+                    )
+                    self._last[run.name] = max(step, self._last.get(run.name, 0))
                     fresh.append((checkpoint, step))
                     for tracker in self._trackers:
                         tracker.scores(result, checkpoint, step, self._checkpoints)

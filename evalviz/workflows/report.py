@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
+
+import msgspec
 
 from evalviz.core.episode import Setup
 from evalviz.core.files import check_writable, write_text
@@ -14,6 +17,7 @@ from evalviz.evaluation.options import Options
 from evalviz.evaluation.run import Run
 from evalviz.evaluation.survey import memo_key
 from evalviz.evaluation.tasks import Agent
+from evalviz.film.paint import undrawable
 from evalviz.report.diagnosis import diagnosis_picture
 from evalviz.report.figures import write_figures
 from evalviz.report.inputs import file_curves, is_store, stored_curve
@@ -28,6 +32,7 @@ from evalviz.results.store import DEFAULT_STORE, Store
 from evalviz.results.summary import summarise, to_json
 
 FILM_STEPS = 300
+OPTIONAL_FILES = r"(aggregates|improvement|profiles|iqm_curve|curves)\.(md|tex|csv|png|svg|pdf)"
 
 
 def report(
@@ -50,13 +55,14 @@ def report(
         return _write(context, read_runs(context.store), curves, folder, options)
 
 
-def report_runs(
-    context: Context, runs: Sequence[Run], folder: Path, options: ReportOptions
-) -> list[Path]:
+def report_runs(context: Context, folder: Path, options: ReportOptions) -> list[Path]:
     """A job reports on its own runs, whatever else its store holds."""
-    own = {run.stored([]).id for run in runs}
     study, written = _write(
-        context, [run for run in read_runs(context.store) if run.id in own], [], folder, options
+        context,
+        [run for run in read_runs(context.store) if run.id in context.recorded],
+        [],
+        folder,
+        options,
     )
     context.warnings += study.warnings
     return written
@@ -74,17 +80,33 @@ def _write(
     if options.films:
         kept = set(map(id, curves))
         warnings += _films(context, [pair for pair in pairs if id(pair[1]) in kept], folder)
+    if missing := undrawable(" ".join(curve.algorithm + curve.game for curve in curves)):
+        warnings.append(
+            f"The figures' font cannot draw {' '.join(missing[:12])}. Rename with --algorithm."
+        )
     study = compare(curves, options, warnings)
     found, figures = tables(study), write_figures(folder, study)
-    diagnoses = {d.name: diagnosis_picture(d) for d in read_diagnoses(context.store)}
+    diagnoses = [(d.name, diagnosis_picture(d)) for d in read_diagnoses(context.store)]
     write_page(folder / "index.html", study, curves, found, figures, diagnoses)
-    write_text(folder / "report.json", to_json(study))
-    return study, [
+    written = [
         folder / "index.html",
         folder / "report.json",
         *write_tables(folder, found),
         *figures,
     ]
+    study = msgspec.structs.replace(study, files=[path.name for path in written])
+    stale = set(_earlier_files(folder / "report.json")) - set(study.files)
+    write_text(folder / "report.json", to_json(study))
+    for name in stale:  # a paper could still be reading a table that this study no longer has
+        (folder / name).unlink(missing_ok=True)
+    return study, written
+
+
+def _earlier_files(path: Path) -> list[str]:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        files = msgspec.json.decode(path.read_bytes(), type=Study).files
+        return [name for name in files if re.fullmatch(OPTIONAL_FILES, name)]
+    return []
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -115,10 +137,19 @@ def _films(context: Context, pairs: list[tuple[StoredRun, Curve]], folder: Path)
             assert score.point
             point, setup = score.point, store.setup(score.point.setup)
             run = _Recorded(
-                setup=setup, series=series, chosen=(point.checkpoint,), options=Options(seed=point.seed),
-                algorithm=stored.algorithm, train_seed=stored.train_seed, game=setup.game,
-                protocol=setup.protocol, protocol_reason="", recipe=setup.recipe, origins={}, dialect="",
-            )  # fmt: skip
+                setup=setup,
+                series=series,
+                chosen=(point.checkpoint,),
+                options=Options(seed=point.seed),
+                algorithm=stored.algorithm,
+                train_seed=stored.train_seed,
+                game=setup.game,
+                protocol=setup.protocol,
+                protocol_reason="",
+                recipe=setup.recipe,
+                origins={},
+                dialect="",
+            )
             result = summarise(
                 point.checkpoint,
                 store.outcomes(point.setup, point.seed, point.episodes),

@@ -22,9 +22,9 @@ def write_page(
     curves: Sequence[Curve],
     tables: list[Table],
     figures: list[Path],
-    diagnoses: dict[str, bytes],
+    diagnoses: list[tuple[str, bytes]],
 ) -> None:
-    """`diagnoses` maps a run's name to its diagnosis, as a PNG picture."""
+    """`diagnoses` pairs a run's name with its diagnosis, as a PNG picture."""
     files = resources.files(__name__)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True

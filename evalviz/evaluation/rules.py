@@ -1,0 +1,81 @@
+"""Which game a series plays, and under which protocol."""
+
+import contextlib
+import re
+
+from msgspec.structs import replace
+
+from evalviz.agents.facts import Facts
+from evalviz.agents.fit import games_that_fit
+from evalviz.core.episode import Game
+from evalviz.core.errors import UsageError
+from evalviz.core.protocol import PROTOCOLS, Protocol
+from evalviz.core.series import Series
+from evalviz.core.text import listing
+from evalviz.evaluation.options import Options
+from evalviz.games import catalogue
+from evalviz.games.catalogue import GameId
+
+
+class NoGame(UsageError):
+    """Neither the file nor its path names a game. `inspect` can still describe it."""
+
+    def __init__(self, series: Series, facts: Facts) -> None:
+        self.games = games_that_fit(facts)
+        super().__init__(
+            f"{series.checkpoints[-1].path}: neither the file nor its path names a game. "
+            f"Its head fits {listing(self.games, 30) or 'no known game'}. Pass --game."
+        )
+
+
+def choose_game(series: Series, facts: Facts, options: Options) -> tuple[GameId, list[str]]:
+    """From --game, else the file, else the path. A source that disagrees earns a warning."""
+    named = [catalogue.resolve(options.game)] if options.game else []
+    with contextlib.suppress(UsageError):  # a bundle's `env` may be anything
+        named += [catalogue.resolve(facts.game)] if facts.game else []
+    in_path = list(catalogue.games_in_path(series.checkpoints[-1].path))
+    if not named and not in_path:
+        raise NoGame(series, facts)
+    first, *others = named + in_path
+    warnings = []
+    rivals = {other.game.name.split("-v")[0] for other in others} - {first.game.name.split("-v")[0]}
+    if rivals:
+        warnings.append(
+            f"played as {first.game.name}, but its file or path names {listing(sorted(rivals))}."
+        )
+    # A bare `pong` says nothing of the version, so a full id for the same game still counts.
+    versions = [
+        g for g in (first, *others) if g.game == first.game and re.search(r"v\d$", g.spelling)
+    ]
+    return with_variant((versions or [first])[0], options), warnings
+
+
+def with_variant(game_id: GameId, options: Options) -> GameId:
+    if options.mode is None and options.difficulty is None:
+        return game_id
+    if not game_id.game.atari:
+        raise UsageError(f"{game_id.game.name} has no modes or difficulties. Drop those options.")
+    from evalviz.games.emulator import variant
+
+    game: Game = variant(game_id.game, options.mode, options.difficulty)
+    return game_id._replace(game=game)
+
+
+def choose_protocol(options: Options, game_id: GameId) -> tuple[Protocol, str]:
+    if options.protocol:
+        name, reason = options.protocol, "as asked"
+    elif game_id.sticky:
+        name, reason = "sticky", "chosen because a v5 or v0 id trains with sticky actions"
+    else:
+        name, reason = "noops", "the default"
+    asked = {
+        key: value
+        for key in Protocol.__struct_fields__
+        if (value := getattr(options, key)) is not None
+    }
+    if asked:
+        reason = f"{name} ({reason}) with {', '.join(asked)} set"
+    protocol = replace(PROTOCOLS[name], **asked)
+    if not game_id.game.atari:  # of the rules, only exploration and a cap mean anything
+        protocol = Protocol(epsilon=protocol.epsilon, max_frames=protocol.max_frames)
+    return protocol, reason

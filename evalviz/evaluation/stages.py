@@ -1,0 +1,72 @@
+"""How far into training each checkpoint is, and which of them to use."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from evalviz.agents.dialects import recognise
+from evalviz.core.errors import EvalvizError
+from evalviz.core.series import Checkpoint, Series
+from evalviz.core.settings import short_count
+from evalviz.core.text import listing
+from evalviz.evaluation.options import Options
+from evalviz.evaluation.run import Run
+from evalviz.evaluation.survey import Known
+
+
+def with_progress(series: Series, known: Known, options: Options) -> Series:
+    """A name's number stands, with its trainer's unit. A file's own count fills in for none."""
+    last = series.checkpoints[-1]
+    dialect = recognise(known[last.sha256], series.checkpoints[0].path)
+    numbered = next((c for c in series.checkpoints if c.step is not None), None)
+    # The file's count and the name's number are one measure only if they agree somewhere.
+    agree = numbered is None or known[numbered.sha256].step == numbered.step
+    checkpoints = []
+    for checkpoint in series.checkpoints:
+        facts = known[checkpoint.sha256]
+        step = checkpoint.step
+        if (step is None and agree) or (facts.self_described and not options.step_pattern):
+            step = facts.step
+        unit = numbered.unit if numbered else None
+        if dialect.unit and (
+            unit is None or dialect.name in ("play.py", "Lightning", "Lightning Bolts")
+        ):
+            unit = dialect.unit
+        if step == facts.step and facts.unit:
+            unit = facts.unit
+        checkpoints.append(
+            replace(checkpoint, step=step, unit=None if step is None else options.unit or unit)
+        )
+    checkpoints.sort(key=lambda checkpoint: (checkpoint.step is None, checkpoint.step or 0))
+    return replace(series, checkpoints=tuple(checkpoints))
+
+
+def count_steps(run: Run) -> None:
+    per_step = {"steps": 1, "frames": run.recipe.skip if run.game.atari else 1}
+
+    def counted(checkpoint: Checkpoint) -> Checkpoint:
+        if checkpoint.step is None or checkpoint.unit not in per_step:
+            return checkpoint
+        return replace(checkpoint, agent_steps=checkpoint.step // per_step[checkpoint.unit])
+
+    run.series = replace(run.series, checkpoints=tuple(map(counted, run.series.checkpoints)))
+    run.chosen = tuple(map(counted, run.chosen))
+
+
+def choose(
+    series: Series, options: Options, excused: Collection[int | None] = ()
+) -> tuple[Checkpoint, ...]:
+    every = series.checkpoints
+    if options.steps:
+        have = {checkpoint.step: checkpoint for checkpoint in every if checkpoint.step is not None}
+        if missing := [step for step in options.steps if step not in have and step not in excused]:
+            raise EvalvizError(
+                f"{series.folder}: has no checkpoint at {short_count(missing[0])}. "
+                "Choose from "
+                f"{listing([short_count(step) for step in have], 12) or 'none: use --pick'}."
+            )
+        return tuple(have[step] for step in sorted(set(options.steps) & set(have)))
+    count = min(options.pick or len(every), len(every))
+    if count == 1:
+        return every[-1:]
+    return tuple(every[round(i * (len(every) - 1) / (count - 1))] for i in range(count))

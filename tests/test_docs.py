@@ -1,0 +1,142 @@
+"""The manual's commands run, and what it lists is what exists."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, cartpole_series, cli, cli_json, refusal
+
+import evalviz
+from evalviz.cli import main
+from evalviz.core.recipe import Recipe
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORTER = {"max_frames": 160, "episodes": 2, "workers": 1, "replicates": 100, "states": 20}
+
+
+def blocks(page, *kinds):
+    return re.findall(rf"```({'|'.join(kinds)})\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "sh", "python")], ids=lambda p: p.name
+)
+def test_the_manuals_examples_run(page):
+    for folder in ("checkpoints", "examples"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("out"))
+    job = Path("examples/study.toml")
+    job.write_text("max_frames = 160\n" + job.read_text())
+    for kind, text in blocks(page, "sh", "python"):
+        if kind == "python":
+            exec(text, {})
+            continue
+        for program, name, *arguments in (
+            shlex.split(line, comments=True) for line in text.splitlines()
+        ):
+            if program == "evalviz":
+                takes = {parameter.name for parameter in main.commands[name].params} - {
+                    "episodes" if name == "record" else ""
+                }
+                cli(
+                    name,
+                    *arguments,
+                    *(
+                        f"--{key.replace('_', '-')}={value}"
+                        for key, value in SHORTER.items()
+                        if key in takes
+                    ),
+                )
+
+
+def test_the_command_reference_matches_help():
+    assert (ROOT / "docs/commands.md").read_text() == runpy.run_path(
+        ROOT / "docs/make_commands.py"
+    )["page"](), "run `make docs`"
+
+
+def test_every_recipe_field_extra_and_public_name_is_documented():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for names, page in (
+        (Recipe.__struct_fields__, "recipes.md"),
+        (extras, "install.md"),
+        (evalviz.__all__, "install.md"),
+    ):
+        assert [
+            name
+            for name in names
+            if not re.search(rf"[`.]{name}[`(]", (ROOT / "docs" / page).read_text())
+        ] == []
+    assert all(getattr(evalviz, name) for name in evalviz.__all__)
+
+
+def test_links_lead_somewhere_and_films_are_small():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).stat().st_size < 2_000_000
+
+
+def test_the_manuals_job_file_is_valid():
+    cartpole_series("runs/dqn/CartPole-v1/seed1")
+    shutil.copytree(ROOT / "checkpoints/dqn_pong", "old")
+    Path("job.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0][1])
+    assert [work["train_seed"] for work in cli_json("batch", "job.toml", "--dry-run")["work"]] == [
+        "1",
+        "3",
+    ]
+
+
+def test_the_wheel_carries_the_demo_and_its_types():
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()],
+        cwd=ROOT,
+        check=True,
+    )
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    script = "import evalviz.cli as c; assert '/site/' in c.__file__; c.main()"
+    subprocess.run(
+        [sys.executable, "-c", script, "demo", "--episodes=0", "--clip-steps=5"],
+        env=os.environ | {"PYTHONPATH": "site"},
+        check=True,
+    )
+    assert Path("gifs/dqn_pong.gif").is_file()
+    assert all(Path("site/evalviz", name).is_file() for name in ("py.typed", "report/page/page.js"))
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "pip install '.[dask]'" in refusal(
+        "eval", cartpole_series("run"), "--cluster", "127.0.0.1:1"
+    )
+
+
+def test_behaviour_cloning_learns():
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "examples/behaviour_cloning.py", "3000"], text=True
+    )
+    before, *_, after = map(float, re.findall(r"accuracy (\S+)", output))
+    assert after > before + 0.1
+
+
+def test_exids_filters():
+    cli("record", "random", "--game", "CartPole-v1", "-o", "d.evd")
+    subprocess.run(
+        [sys.executable, ROOT / "examples/exid_filters.py", "CartPole-v1", "rep", "d.evd", "f.evd"],
+        check=True,
+    )
+    states, kept = (evalviz.open_dataset(name)[:].observation for name in ("d.evd", "f.evd"))
+    assert (
+        kept.tolist()
+        == states[(states[:, 3] > -0.2) | (states[:, 0] < -1)].tolist()
+        != states.tolist()
+    )

@@ -1,0 +1,160 @@
+"""Which files make one run, and which runs make one algorithm."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import balancer, cartpole_series, cli, cli_json, refusal
+
+from evalviz.results.runs import read_runs
+from evalviz.results.store import Store
+
+EVAL = (
+    "eval",
+    "--game",
+    "CartPole-v1",
+    "--no-trial",
+    "--episodes",
+    2,
+    "--workers",
+    1,
+    "-o",
+    "s.csv",
+)
+
+
+def save(*paths, skill=0):
+    for i, path in enumerate(map(Path, paths)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(balancer(skill, i).state_dict(), path)
+
+
+def stored():
+    with Store("evalviz.sqlite") as store:
+        return [
+            (run.algorithm, run.train_seed, [(p.checkpoint.step, p.episodes) for p in run.points])
+            for run in read_runs(store)
+        ]
+
+
+def seeds(*inputs):
+    return {
+        name: a["games"]["CartPole-v1"]["n"]
+        for name, a in cli_json("report", *inputs)["algorithms"].items()
+    }
+
+
+def test_seeds_that_are_single_files_stay_apart():
+    save("r/dqn_1.pt", "r/dqn_2.pt")
+    Path("job.toml").write_text(
+        'game = "CartPole-v1"\ntrial = false\nepisodes = '
+        '2\n[[runs]]\nsource = "r/{algorithm}_{seed}.pt"'
+    )
+    cli("batch", "job.toml")
+    assert stored() == [("dqn", "1", [(None, 2)]), ("dqn", "2", [(None, 2)])]
+    Path("evalviz.sqlite").unlink()
+    for seed in (1, 2):
+        cli(*EVAL, f"r/dqn_{seed}.pt", "--train-seed", seed)
+    assert seeds() == {"dqn": 2}
+
+
+def test_a_film_leaves_a_study_as_it_was():
+    cli(*EVAL, cartpole_series("run", [0]), "--algorithm", "mine", "--train-seed", 7)
+    for flags in (("--seed", 3), ("--set", "scale=2")):
+        cli("render", "run", "--episodes", 1, "--clip-steps", 2, *flags)
+        assert stored() == [("mine", "7", [(1000, 2)])]
+    cli(*EVAL, "run", "--algorithm", "renamed")
+    assert [algorithm for algorithm, *_ in stored()] == ["renamed"]
+
+
+def test_a_run_that_grows_or_is_trained_afresh_stays_one():
+    for paths, skill, steps in (
+        (["model.pt"], 0, [None]),
+        (["model_20.pt", "model_30.pt"], 0.1, [20, 30, None]),
+    ):
+        save(*(f"run/{path}" for path in paths), skill=skill)
+        cli(*EVAL, "run")
+        assert [[step for step, _ in points] for *_, points in stored()] == [steps]
+    shutil.rmtree("run")
+    save("run/model_20.pt", skill=1)
+    cli(*EVAL, "run")
+    assert [points for *_, points in stored()] == [[(20, 2)]]
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        (
+            ["r/dqn_per_seed1_9.pt", "r/dqn_per_seed2_9.pt", "r/dqn_uniform_seed3_9.pt"],
+            {"dqn_per": 2, "dqn_uniform": 1},
+        ),
+        (["r/per/seed1/saves/m_9.pt", "r/soft/seed2/saves/m_9.pt"], {"per": 1, "soft": 1}),
+        (["r/lr3/dqn/seed1/m_9.pt", "r/lr4/dqn/seed2/m_9.pt"], {"dqn_lr3": 1, "dqn_lr4": 1}),
+        (["r/dqn/2024-01-01_10-00-00/m_9.pt", "r/dqn/2024-01-02_11-00-00/m_9.pt"], {"dqn": 2}),
+    ],
+)
+def test_only_seeds_are_pooled(paths, expected):
+    save(*paths)
+    cli(*EVAL, "r")
+    assert seeds() == expected
+
+
+def test_logs_of_different_algorithms_are_not_pooled():
+    for algorithm, run in (("ppo", 1), ("ppo", 2), ("a2c", 1)):
+        (folder := Path(f"sb/{algorithm}/CartPole-v1_{run}/eval")).mkdir(parents=True)
+        np.savez(folder / "evaluations.npz", timesteps=[9], results=[[run]])
+    assert seeds("sb") == {"ppo": 2, "a2c": 1}
+
+
+def test_shards_of_copies_on_different_nodes_are_one_run():
+    for shard, node in enumerate("ab"):
+        cli(
+            *EVAL,
+            cartpole_series(f"{node}/dqn/seed1"),
+            "--shard",
+            f"{shard}/2",
+            "--store",
+            f"{node}.sqlite",
+        )
+    cli("merge", "a.sqlite", "b.sqlite")
+    assert seeds() == {"dqn": 1}
+
+
+def test_only_a_checkpoints_own_companions_are_passed_over():
+    kept = ["dqn_5.pt", "dqn_no_target_5.pt", "dqn_prioritized_replay_5.pt"]
+    save(*(f"r/{name}" for name in [*kept, "dqn_target_5.pt", "optimizer_5.pt"]))
+    assert (
+        sorted(Path(s["checkpoints"][0]["path"]).name for s in cli_json(*EVAL, "r")["series"])
+        == kept
+    )
+
+
+def test_a_best_file_does_not_pass_the_gate_for_a_collapsed_run():
+    save("r/m_1.pt", "r/m_2.pt")
+    save("r/m_best.pt", skill=1)
+    assert "--fail-under" in refusal(*EVAL, "r", "--fail-under", 150)
+
+
+def test_asking_for_a_broken_checkpoint_names_it_and_scores_the_rest():
+    save("r/m_1.pt")
+    Path("r/m_2.pt").touch()
+    result = cli_json(*EVAL, "r", "--at", "1,2", status=1)
+    assert ("is empty" in result["errors"][0]["message"], result["played"]) == (True, 2)
+
+
+def test_a_training_budget_is_no_progress():
+    torch.save(
+        {"args": {"total_steps": 10**7}, "model": balancer(0).state_dict(), "step": 5000},
+        "model.pt",
+    )
+    assert cli_json(*EVAL, "model.pt")["series"][0]["checkpoints"][0]["step"] == 5000
+
+
+def test_a_report_leaves_no_table_of_an_earlier_study():
+    for game in ("pong", "CartPole-v1"):
+        Path("s.csv").write_text(f"algorithm,game,seed,score\na,{game},1,2")
+        cli("report", "s.csv")
+        Path("report/notes.md").touch()
+    assert sorted(path.stem for path in Path("report").glob("*.md")) == ["notes", "per_game"]
