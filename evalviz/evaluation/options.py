@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -20,6 +20,8 @@ Whole = Annotated[int, Meta(ge=0, lt=2**31)]
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/commands.md gives each one's meaning. None leaves the choice to evalviz."""
+
+    usual_protocol: ClassVar[tuple[str, str]] = ("noops", "the default")
 
     game: str | None = None
     mode: Whole | None = None

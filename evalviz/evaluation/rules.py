@@ -67,7 +67,7 @@ def choose_protocol(options: Options, game_id: GameId) -> tuple[Protocol, str]:
     elif game_id.sticky:
         name, reason = "sticky", "chosen because a v5 or v0 id trains with sticky actions"
     else:
-        name, reason = "noops", "the default"
+        name, reason = options.usual_protocol
     asked = {
         key: value
         for key in Protocol.__struct_fields__

@@ -52,11 +52,12 @@ def film_sources(
     options: dict[str, Any],
     progress: Progress | None,
     wording: str | None = None,
+    kind: type[Options] = Options,
 ) -> Result:
     film = split(FilmOptions, options)
     if options.get("at") is None and options.get("pick") is None:
         options["pick"] = PICK
-    settings, output = parse(Options, options), output or FILM_FOLDER
+    settings, output = parse(kind, options), output or FILM_FOLDER
     if settings.shard:
         raise UsageError("A film needs every score. Shard `eval`, merge, and then render.")
     found = find_series(sources, settings)

@@ -23,8 +23,9 @@ from evalviz.report.figures import write_figures
 from evalviz.report.inputs import file_curves, is_store, stored_curve
 from evalviz.report.options import ReportOptions
 from evalviz.report.page import write_page
+from evalviz.report.pooling import comparable
 from evalviz.report.runs import Curve
-from evalviz.report.study import Study, comparable, compare
+from evalviz.report.study import Study, compare
 from evalviz.report.tables import tables, write_tables
 from evalviz.results.diagnosis import read_diagnoses
 from evalviz.results.runs import StoredRun, merge_into, read_runs

@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import evalviz
 from evalviz.core.errors import EvalvizError
 from evalviz.core.progress import Progress
 from evalviz.core.settings import short_count
+from evalviz.evaluation.options import Options
 from evalviz.games.catalogue import resolve
 from evalviz.results.summary import Result
 from evalviz.series.discover import discover
@@ -24,6 +25,10 @@ SCRIPT_STEPS = {
     "breakout": (50_000, 250_000, 500_000, 1_500_000, 3_000_000),
 }
 WORDING = "trained frames: {step}"
+
+
+class _ScriptOptions(Options, frozen=True):
+    usual_protocol: ClassVar[tuple[str, str]] = ("greedy", "as play.py plays")
 
 
 def bundled_pong() -> Path:
@@ -66,7 +71,6 @@ def play_script(
             )
             progress.note(f"{source} {reason}, so up to {PICK} are spread over what is there.")
     options["game"] = game
-    options["protocol"] = options.get("protocol") or "greedy"
     if output is None or is_folder(output):
         output = Path(output or FILM_FOLDER) / f"{variant}_{name}.{options.get('format') or 'gif'}"
-    return film_sources(numbered, output, options, progress, WORDING)
+    return film_sources(numbered, output, options, progress, WORDING, _ScriptOptions)
