@@ -135,7 +135,7 @@ class _Incremental(Network):
                 ).reshape(len(at), -1)
                 output[at] = layer.dense.q(patches.view(np.uint8) if first else patches)
             rows = output
-        return self._rest.q(rows.reshape(len(self._words), -1, rows.shape[1])[:count])
+        return self._rest.q(rows.reshape(len(self._words), -1, self._layers[-1].channels)[:count])
 
     def _note(self, share: float) -> None:
         """A game that scrolls changes everywhere, so it takes the plain pass for a while."""

@@ -69,7 +69,7 @@ def plan(
 
 def user_fields(series: Series, options: Options) -> Fields:
     folders = Path(series.checkpoints[-1].path).parent, Path(series.folder)
-    beside = next((file for folder in folders if (file := folder / RECIPE_FILE).is_file()), None)
+    beside = next(filter(Path.is_file, (folder / RECIPE_FILE for folder in folders)), None)
     file = Path(options.recipe) if options.recipe else beside
     return (read_recipe(file) if file else {}) | check_fields(options.set, "set")
 

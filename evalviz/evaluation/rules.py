@@ -62,6 +62,7 @@ def with_variant(game_id: GameId, options: Options) -> GameId:
 
 
 def choose_protocol(options: Options, game_id: GameId) -> tuple[Protocol, str]:
+    name: str
     if options.protocol:
         name, reason = options.protocol, "as asked"
     elif game_id.sticky:

@@ -172,9 +172,9 @@ def _split(text: str) -> tuple[tuple[str, ...], list[_Number]]:
             meaning = meaning if meaning == "score" else "setting"
         numbers.append(_Number(value, meaning))
     largest = max((number.value for number in numbers if not number.meaning), default=0)
-    for number, after in zip(numbers, texts[1:], strict=True):
+    for number, following in zip(numbers, texts[1:], strict=True):
         if (
-            after[:1].isalpha()
+            following[:1].isalpha()
             and number.meaning in ("steps", "frames")
             and number.value < min(largest, 21)
         ):
