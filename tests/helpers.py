@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -51,6 +52,8 @@ def refusal(*arguments, status=1):
 
 def spawn(*arguments, **settings):
     command = [sys.executable, "-m", "evalviz", *map(str, arguments)]
+    # A shell's background jobs inherit an ignored SIGINT.
+    settings.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings
     )

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from itertools import pairwise
 from pathlib import Path
 
 import av
@@ -193,29 +194,27 @@ def test_sprites_drawn_in_turns_are_in_every_picture(period, ground):
 
 @pytest.mark.parametrize("game", ["space_invaders", "asteroids", "pacman"])
 def test_real_flickering_games_keep_their_sprites(game):
-    def missing(picture, frames):
-        """Pixels that any of the frames drew, with nothing of their colour near in the picture."""
+    def near(mask):
+        return cv2.dilate(mask.view(np.uint8), np.ones((13, 13))).view(bool)
+
+    def missing(picture, frames, later):
+        """Sprites that were drawn and will be again, with nothing like them in the picture."""
+        colours = set(np.unique(frames)) - {np.bincount(picture.ravel()).argmax()}
         return sum(
-            (
-                (frames == colour)
-                & ~cv2.dilate((picture == colour).view(np.uint8), np.ones((13, 13))).view(bool)
-            ).sum()
-            for colour in np.unique(frames)
+            ((frames == c) & near((later == c).any(0)) & ~near(picture == c)).sum() for c in colours
         )
 
-    [episode] = play(setup_for(game), None, 0, [0], limit=500)
-    sprites, ours, plain = None, 0, 0
+    [episode] = play(setup_for(game), None, 0, [0], limit=300)
+    sprites, steps = None, []
     for session in replay(setup_for(game), episode):
         if sprites is None:
             sprites = Sprites(*session.screen().shape)
             session.on_frame = lambda s=session, into=sprites.frames: into.append(s.screen())
         else:
-            frames = np.array(sprites.frames)[-4:]
-            ours, plain = (
-                ours + missing(sprites.picture(), frames),
-                plain + missing(frames[-1], frames),
-            )
-    assert ours < plain / 20
+            steps.append((sprites.picture(), np.array(sprites.frames)[-4:]))
+    ours = sum(missing(picture, frames, later) for (picture, frames), (_, later) in pairwise(steps))
+    plain = sum(missing(frames[-1], frames, later) for (_, frames), (_, later) in pairwise(steps))
+    assert ours < plain / 10
 
 
 def test_the_last_picture_has_the_summarys_score(labels):

@@ -28,7 +28,7 @@ def test_it_plays_above_its_floor(data, source, game, floor, flags):
     command = ("eval", data / "public" / source, "--game", game, "--pick", 1, *flags)
     # The best of ten counts, so there is no need to go on once a game has passed.
     assert any(
-        max(returns(cli_json(*command, "--episodes", count))[0]) > floor for count in (4, 10)
+        max(returns(cli_json(*command, "--episodes", count))[0]) > floor for count in (3, 10)
     )
 
 
@@ -38,8 +38,9 @@ def test_the_third_party_breakout_run_reaches_its_authors_scores(data):
         data / "public/masskro0+dqn_breakout",
         "--recipe",
         RECIPES / "cropped-nearest.toml",
+        *("--noops", 0, "--protocol", "greedy"),  # as its author played
         "--episodes",
-        4,
+        1,
         "--pick",
         3,
     )

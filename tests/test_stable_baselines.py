@@ -66,7 +66,10 @@ def test_a_training_folder_plays_without_stable_baselines_or_its_pickles():
         (200, "steps", 2),
         (200, "steps", 2),
     ]
-    assert (series["train_seed"], series["recipe_status"]) == ("3", "settled")
+    assert (series["train_seed"], series["recipe_status"]) == (
+        "1",
+        "settled",
+    )  # the Zoo's run number
     curve = cli_json("report", "dqn")["algorithms"]["dqn"]["curves"]["CartPole-v1"]
     assert curve["x"] == [100, 200]
     assert [e["point"] for e in curve["estimates"]] == pytest.approx(
