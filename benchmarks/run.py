@@ -279,16 +279,14 @@ def bootstrap(games):
 
 
 def dataset(games):
-    made = evalviz("record", "random", "--game", "pong", "--transitions", "1M", "-o", "million.evd")
-    read = timed(
-        "-c", "import evalviz\nfor batch in evalviz.open_dataset('million.evd').batches(256): pass"
-    )
-    row(
-        "Recording a million Pong steps "
-        f"({Path('million.evd').stat().st_size / 1e6:.0f} MB on disk)",
-        f"{made.seconds:.0f} s, {made.megabytes:.0f} MB",
-    )
-    row("One shuffled pass over them", f"{read.seconds:.0f} s, {read.megabytes:.0f} MB")
+    """The million is ten copies of one recording, which costs as much to write and read."""
+    made = evalviz("record", "random", "--game", "pong", "--transitions", "100k", "-o", "part.evd")
+    mixed = evalviz("data", "mix", *["part.evd"] * 10, "-o", "million.evd")
+    script = "import evalviz\nfor batch in evalviz.open_dataset('million.evd').batches(256): pass"
+    row("Recording 100,000 Pong steps", f"{made.megabytes:.0f} MB")
+    size = Path("million.evd").stat().st_size / 1e6
+    row(f"Mixing a million ({size:.0f} MB on disk)", f"{mixed.megabytes:.0f} MB")
+    row("One shuffled pass over the million", f"{timed('-c', script).megabytes:.0f} MB")
 
 
 SECTIONS = {
