@@ -115,7 +115,7 @@ def test_the_wheel_carries_the_demo_and_its_types():
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "pip install '.[dask]'" in refusal(
+    assert "pip install 'evalviz[dask]'" in refusal(
         "eval", cartpole_series("run"), "--cluster", "127.0.0.1:1"
     )
 

@@ -1,5 +1,6 @@
 """Fits a network to a game: the recipe that its file, its dialect and the user add up to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,7 +139,7 @@ def _likely_head(facts: Facts, game: Game, recipe: Recipe) -> str:
     return "scalar" if count == 1 else "categorical" if count in C51_ATOMS else "quantile"
 
 
-def likely_geometries(facts: Facts, fields: Fields) -> list[Geometry]:
+def likely_geometries(facts: Facts, fields: Fields) -> Iterator[Geometry]:
     sized = "size" in fields or "trim" in fields
     return geometries(
         facts.kernels,
@@ -151,8 +152,8 @@ def likely_geometries(facts: Facts, fields: Fields) -> list[Geometry]:
 
 
 def _geometry(facts: Facts, fields: Fields) -> Fields:
-    found = likely_geometries(facts, fields)
-    if not found:
+    found = next(likely_geometries(facts, fields), None)
+    if found is None:
         given = {
             name: list(fields[name]) for name in ("size", "strides", "padding") if name in fields
         }
@@ -162,7 +163,7 @@ def _geometry(facts: Facts, fields: Fields) -> Fields:
             f"its dense layer takes{under}. Give size, strides and padding with --set, "
             "or use --model."
         )
-    size, strides, padding = found[0]
+    size, strides, padding = found
     upright = fields.get("axes", "upright") == "upright"
     return {"size": size if upright else size[::-1], "strides": strides, "padding": padding}
 

@@ -1,6 +1,6 @@
 """The strides, padding and input size that lead a stack of convolutions to its dense layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ def geometries(
     size: tuple[int, int] | None = None,
     strides: tuple[int, ...] = (),
     padding: tuple[int, ...] = (),
-) -> list[Geometry]:
+) -> Iterator[Geometry]:
     """Every likely geometry that leaves `cells` positions, the most conventional first.
 
     Shapes cannot single one out, so the first is an assumption and the next few go to trial.
@@ -54,16 +54,16 @@ def geometries(
     sizes = [(0 if i == 0 else 3, usual) for i, usual in enumerate(USUAL_SIZES)]
     sizes += [(9, (side, side)) for side in range(20, 257, 4)]
 
-    found: dict[Geometry, int] = {}
-    for (a, shape), (b, stride), (c, pad) in product(
+    choices = product(
         [(0, size)] if size else sizes,
         [(0, strides)] if strides else stridings,
         [(0, padding)] if padding else paddings,
-    ):
+    )
+    ranked = sorted(choices, key=lambda choice: choice[0][0] + choice[1][0] + choice[2][0])
+    for shape, stride, pad in dict.fromkeys((a[1], b[1], c[1]) for a, b, c in ranked):
         geometry = Geometry(shape, stride, pad)
         if len(stride) == len(pad) == count and _cells(kernels, geometry, pooled_stages) == cells:
-            found[geometry] = min(found.get(geometry, 99), a + b + c)
-    return sorted(found, key=found.__getitem__)
+            yield geometry
 
 
 def _cells(kernels: Sequence[tuple[int, int]], geometry: Geometry, pooled_stages: int) -> int:

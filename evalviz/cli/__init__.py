@@ -1,5 +1,7 @@
 """The command line. Commands import their work when they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import signal
 import sys
 from typing import Any
@@ -57,6 +59,7 @@ def main() -> None:
     A SOURCE is a checkpoint, a folder (searched recursively), a quoted glob, hf://owner/repo, or
     the word `random`. To see it work, run: evalviz demo
     """
+    atexit.register(gc.freeze)  # or a last collection would add a sixth of a second
 
 
 for _command in (

@@ -42,5 +42,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise EvalvizError(
-            f"{module} is not installed. In the evalviz checkout, run: pip install '.[{extra}]'"
+            f"{module} is not installed. Run: pip install 'evalviz[{extra}]'"
         ) from error

@@ -1,7 +1,7 @@
 """The recipes that trial play chooses among: the preprocessing that people really use."""
 
 from collections.abc import Iterable
-from itertools import product
+from itertools import islice, product
 
 from evalviz.agents.dialects import LAPAN_CROP
 from evalviz.agents.fit import Evidence, likely_geometries
@@ -45,11 +45,11 @@ def rivals(evidence: Evidence, base: Fields) -> list[Fields]:
         return distinct(evidence, (base | change for change in changes))
 
     facts = evidence.facts
-    shapes = likely_geometries(facts, evidence.pinned) if facts.kernels else []
+    shapes = list(islice(likely_geometries(facts, evidence.pinned), 4)) if facts.kernels else []
     sizes = list(dict.fromkeys(shape.size for shape in shapes[:2])) or [recipe.state_shape[1:]]
     sizes = sizes[:1] if sizes[0] == (84, 84) else sizes
     changes = list(heads)
-    changes += [{"strides": g.strides, "padding": g.padding, "size": g.size} for g in shapes[1:4]]
+    changes += [{"strides": g.strides, "padding": g.padding, "size": g.size} for g in shapes[1:]]
     changes += [{"grey": "none"}] * (facts.inputs % 3 == 0)
     changes += [{"activation": "leaky_relu"}, {"activation": "elu"}]
     norms: list[Fields] = [{}, {"batchnorm": "batch"}] if facts.batchnorm else [{}]

@@ -14,6 +14,7 @@ from evalviz.agents.interpreter import Interpreter, on_torch
 from evalviz.agents.network import GraphNetwork, Network
 from evalviz.core.errors import EvalvizError
 from evalviz.evaluation.tasks import Accelerate, Agent
+from evalviz.rollout.play import LANES
 
 EXCHANGE_BYTES = 8 * 2**20
 STARTUP_SECONDS = 8  # importing torch and starting CUDA
@@ -127,7 +128,7 @@ def faster_device(device: str, agent: Agent, games: int, workers: int) -> Server
         network = agent.network()
         if network is None or not _portable(network):
             return None
-        lanes = min(max(games // workers, 1), 16)
+        lanes = min(max(games // workers, 1), LANES)
         states = np.zeros((lanes, *recipe.state_shape), np.uint8)
         on_cpu, passes = _seconds(lambda: network.q(states)), games * STEPS_A_GAME / workers / lanes
         if (on_cpu - ROUND_TRIP_SECONDS) * passes < 2 * STARTUP_SECONDS:

@@ -65,7 +65,7 @@ class Play:
     indices: tuple[int, ...]
 
     def run(self, accelerate: Accelerate | None = None) -> Iterator[Episode]:
-        from evalviz.rollout.play import DEVICE_LANES, LANES, play
+        from evalviz.rollout.play import play
 
         setup = self.agent.setup
         here = emulator_version(setup.game.atari)
@@ -81,7 +81,6 @@ class Play:
             self.seed,
             self.indices,
             code=self.agent.code,
-            lanes=DEVICE_LANES if accelerate else LANES,
         )
 
     def without(self, result: Episode) -> "Play":

@@ -13,8 +13,7 @@ from evalviz.games.session import Session, chance
 from evalviz.games.start import open_session
 
 # On a CPU the cost a state stops falling at about this batch, and each lane costs a ROM load.
-LANES = 8
-DEVICE_LANES = 16
+LANES = 16
 
 
 class _Lane:
