@@ -44,12 +44,7 @@ def scoring(games):
     best = max(settings, key=lambda setting: peer("evaluate_policy", LAST, 0, *setting)[0])
     peers = {
         "`evaluate_policy`, one environment": (
-            "evaluate_policy",
-            LAST,
-            games,
-            1,
-            "one process",
-            CORES,
+            "evaluate_policy", LAST, games, 1, "one process", CORES,
         ),
         "`evaluate_policy`, {} environments in {}, {} threads".format(*best): (
             "evaluate_policy",
@@ -59,7 +54,7 @@ def scoring(games):
         ),
         "`AtariVectorEnv`, 16 environments": ("vector_env", LAST, games, "ale", 16),
         "the bare emulator on every core": ("emulator", steps, CORES),
-    }
+    }  # fmt: skip
     rates = {name: peer_rate(*arguments) for name, arguments in peers.items()}
     if OTHER_PYTHON.exists():
         rates["EnvPool, 16 environments"] = peer_rate(
@@ -105,16 +100,9 @@ def film(games):
 def film_memory(games):
     """Without FIRE among its actions, Breakout goes on for as long as it is filmed."""
     endless = (
-        "render",
-        "random",
-        "--game",
-        "breakout",
-        "--set",
-        "actions=NOOP,RIGHT,LEFT",
-        "--no-fire",
-        "--episodes",
-        0,
-    )
+        "render", "random", "--game", "breakout", "--set", "actions=NOOP,RIGHT,LEFT", "--no-fire",
+        "--episodes", 0,
+    )  # fmt: skip
     for ending in ("gif", "mp4", "webp"):
         short, long = (
             evalviz(*endless, "--clip-steps", steps, "-o", f"long.{ending}")
@@ -176,17 +164,9 @@ def gpu(games):
     torch.save(widen.widen(torch.load(LAST, weights_only=True)), LAST.name)
     for name, path in (("Nature-size", LAST), ("four times as wide", LAST.name)):
         command = (
-            "eval",
-            path,
-            "--protocol",
-            "sticky",
-            "--episodes",
-            16 * CORES,
-            "--max-frames",
-            4000,
-            "--json",
-            "--device",
-        )
+            "eval", path, "--protocol", "sticky", "--episodes", 16 * CORES, "--max-frames", 4000,
+            "--json", "--device",
+        )  # fmt: skip
         runs = {device: evalviz(*command, device) for device in ("cpu", "cuda", "auto")}
         results = [json.loads(run.output)["series"] for run in runs.values()]
         if any(result != results[0] for result in results):
@@ -220,29 +200,17 @@ def stuck(games):
     )
     if rally.is_file():
         agents["loops in a rally"] = (
-            rally,
-            "--recipe",
-            HERE.parent / "examples/recipes/cropped-nearest.toml",
-            "--noops",
-            4,
+            rally, "--recipe", HERE.parent / "examples/recipes/cropped-nearest.toml", "--noops", 4,
             "--no-trial",
-        )
+        )  # fmt: skip
     unaided = (
         "import evalviz.games.loops as l, evalviz.cli as c; l.Loops.jump = lambda _: None; c.main()"
     )
     for name, agent in agents.items():
         command = (
-            "eval",
-            *agent,
-            "--protocol",
-            "greedy",
-            "--episodes",
-            1,
-            "--fresh",
-            "--json",
-            "-o",
-            "stuck.csv",
-        )
+            "eval", *agent, "--protocol", "greedy", "--episodes", 1, "--fresh", "--json",
+            "-o", "stuck.csv",
+        )  # fmt: skip
         ours, plain = evalviz(*command), timed("-c", unaided, *command)
         if json.loads(ours.output)["series"] != json.loads(plain.output)["series"]:
             raise SystemExit("The jump changed the game.")

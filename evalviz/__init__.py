@@ -17,15 +17,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Dataset",
-    "EvalvizError",
-    "Result",
-    "TrajectoryCallback",
-    "evaluate",
-    "open_dataset",
-    "render",
+    "Dataset", "EvalvizError", "Result", "TrajectoryCallback", "evaluate", "open_dataset", "render",
     "save_checkpoint",
-]
+]  # fmt: skip
 _HOMES = {
     "Dataset": "datasets.dataset",
     "EvalvizError": "core.errors",

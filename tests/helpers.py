@@ -14,12 +14,13 @@ from torch import nn
 import evalviz
 from evalviz.agents.dialects import recognise
 from evalviz.agents.fit import Evidence
-from evalviz.agents.network import examine, load_network
+from evalviz.agents.loading import examine, load_network
 from evalviz.cli import main
 from evalviz.core.code import NO_CODE
 from evalviz.core.episode import Setup
 from evalviz.core.protocol import Protocol
 from evalviz.core.recipe import Recipe
+from evalviz.games.atari import AtariSession
 from evalviz.games.catalogue import resolve
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -81,6 +82,18 @@ def setup_for(game, recipe=None, **rules):
         protocol=Protocol(**rules),
         emulator="",
     )
+
+
+def pay(monkeypatch, rewards):
+    """Make Atari games in this process pay `rewards`, one a step, and then end."""
+    step = AtariSession._step
+
+    def scripted(session, action):
+        step(session, action)
+        session.terminated = len(session.actions) == len(rewards)
+        return rewards[len(session.actions) - 1]
+
+    monkeypatch.setattr(AtariSession, "_step", scripted)
 
 
 def opened(path, game="pong", **user):

@@ -154,14 +154,9 @@ def cluster(tmp_path_factory):
     """A scheduler and two workers, in a folder where relative paths lead nowhere."""
     home = tmp_path_factory.mktemp("cluster")
     common = [
-        "--scheduler-file",
-        home / "scheduler.json",
-        "--host",
-        "127.0.0.1",
-        "--no-dashboard",
-        "--dashboard-address",
-        "127.0.0.1:0",
-    ]
+        "--scheduler-file", home / "scheduler.json", "--host", "127.0.0.1", "--no-dashboard",
+        "--dashboard-address", "127.0.0.1:0",
+    ]  # fmt: skip
 
     def start(*arguments):
         return subprocess.Popen(
@@ -243,6 +238,9 @@ def test_a_pattern_tells_algorithm_from_game_within_one_name():
         (JOB + "[report]\nfilm = true", "report: unknown key 'film'"),
         (JOB.replace("{seed}", "{run}"), "unknown placeholder {run}"),
         (JOB.replace('"', "“"), "not valid TOML"),
+        ('output = "out\\results"\n' + JOB, "forward slashes"),
+        ('[[runs]]\nsource = "runs\\new"', "forward slashes"),
+        ('[[runs]]\nsource = "runs\\dqn"', "forward slashes"),
         ("episodes = 3", "'runs' is missing"),
         ("[[runs]]", "runs[0]: source is missing"),
     ],
@@ -269,14 +267,8 @@ def test_workers_respect_affinity_and_use_one_thread():
     )
     assert (
         cli_json(
-            "eval",
-            cartpole_series("run", [1]),
-            "--model",
-            "mine.py:build",
-            "--episodes",
-            2,
-            "--workers",
-            2,
+            "eval", cartpole_series("run", [1]), "--model", "mine.py:build", "--episodes", 2,
+            "--workers", 2,
         )["played"]
         == 2
-    )
+    )  # fmt: skip

@@ -97,16 +97,9 @@ def test_transitions_are_exact_and_the_same_on_any_workers():
     cartpole_series("run")
     for workers in (1, 3):
         cli(
-            "record",
-            "run",
-            "random",
-            "--transitions",
-            1001,
-            "--workers",
-            workers,
-            "-o",
-            f"{workers}.jsonl",
-        )
+            "record", "run", "random", "--transitions", 1001, "--workers", workers,
+            "-o", f"{workers}.jsonl",
+        )  # fmt: skip
     assert Path("1.jsonl").read_text() == Path("3.jsonl").read_text()
     assert "already exists" in refusal("record", "run", "-o", "1.jsonl")
     cli("record", "run", "random", "--transitions", 1001, "-o", "d.evd")
@@ -187,15 +180,9 @@ def test_unwritten_ring_rows_are_dropped():
 def test_a_step_filter_keeps_exactly_its_rows_and_makes_no_false_transition(sizes, period, rest):
     whole = open_dataset(cail("a.pth", [*sizes, 5]))[:]
     cli(
-        "data",
-        "filter",
-        "a.pth",
-        "--steps",
-        f"obs[0] % {period} != {rest}",
-        "-o",
-        "f.evd",
+        "data", "filter", "a.pth", "--steps", f"obs[0] % {period} != {rest}", "-o", "f.evd",
         "--force",
-    )
+    )  # fmt: skip
     kept, mask = open_dataset("f.evd")[:], whole.observation[:, 0] % period != rest
     for field in ("observation", "next_observation", "action", "terminated", "step"):
         np.testing.assert_array_equal(getattr(kept, field), getattr(whole, field)[mask])
@@ -317,17 +304,9 @@ def test_step_logs_have_orsuites_fields():
 def test_an_export_too_large_for_memory_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr(exports, "memory_size", lambda: 10**9)
     assert "225.8 GB" in refusal(
-        "record",
-        "random",
-        "--game",
-        "pong",
-        "--transitions",
-        "1M",
-        "--max-frames",
-        99,
-        "-o",
-        "big.pth",
-    )
+        "record", "random", "--game", "pong", "--transitions", "1M", "--max-frames", 99,
+        "-o", "big.pth",
+    )  # fmt: skip
     assert not Path("big.pth").exists()
 
 

@@ -11,12 +11,18 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import click
+import msgspec
 import pytest
 from helpers import ROOT, cartpole_series, cli, cli_json, refusal
 
 import evalviz
 from evalviz.cli import main
+from evalviz.core.protocol import PROTOCOLS
 from evalviz.core.recipe import Recipe
+from evalviz.evaluation.options import Options
+from evalviz.film.options import FilmOptions
+from evalviz.report.options import ReportOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORTER = {"max_frames": 160, "episodes": 2, "workers": 1, "replicates": 100, "states": 20}
@@ -60,6 +66,27 @@ def test_the_command_reference_matches_help():
     assert (ROOT / "docs/commands.md").read_text() == runpy.run_path(
         ROOT / "docs/make_commands.py"
     )["page"](), "run `make docs`"
+
+
+def test_the_commands_offer_the_librarys_options_and_choices():
+    """The command line repeats them, because importing the library would slow `--help`."""
+    for command, kinds in (("render", (Options, FilmOptions)), ("report", (ReportOptions,))):
+        flags = {parameter.name: parameter.type for parameter in main.commands[command].params}
+        for field in (field for kind in kinds for field in msgspec.structs.fields(kind)):
+            if field.name != "shard" and isinstance(flags[field.name], click.Choice):
+                words = set(re.findall(r"'(\w+)'", str(field.type)))
+                assert set(flags[field.name].choices) == words
+                assert field.name != "protocol" or words == set(PROTOCOLS)
+
+
+def test_shell_completion_offers_commands_and_choices():
+    def offers(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(len(line.split()) - 1)}
+        env = os.environ | words | {"_EVALVIZ_COMPLETE": "bash_complete"}
+        return subprocess.check_output([sys.executable, "-m", "evalviz"], env=env, text=True)
+
+    assert offers("evalviz ren") == "plain,render\n"
+    assert offers("evalviz eval --protocol st") == "plain,sticky\n"
 
 
 def test_every_recipe_field_extra_and_public_name_is_documented():

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import av
@@ -24,15 +24,18 @@ from helpers import (
     cli_json,
     decode,
     opened,
+    pay,
     refusal,
+    returns,
     setup_for,
 )
 from msgspec.structs import replace
 from PIL import Image
 
 import evalviz
+from evalviz.evaluation.tasks import Agent
 from evalviz.film import encoders, tile
-from evalviz.film.camera import window
+from evalviz.film.camera import Shoot, window
 from evalviz.film.options import FilmOptions
 from evalviz.film.saliency import Saliency
 from evalviz.film.sprites import Sprites
@@ -67,18 +70,9 @@ def true_screens(steps):
 @pytest.mark.parametrize(("ending", "scale"), [("gif", 1), ("gif", 3), ("webp", 1), ("webp", 2)])
 def test_the_game_is_lossless_and_the_label_lies_outside_it(ending, scale):
     cli(
-        "render",
-        PONG_LAST,
-        *QUICK,
-        "--scale",
-        scale,
-        "--start",
-        20,
-        "--clip-steps",
-        40,
-        "-o",
-        f"f.{ending}",
-    )
+        "render", PONG_LAST, *QUICK, "--scale", scale, "--start", 20, "--clip-steps", 40,
+        "-o", f"f.{ending}",
+    )  # fmt: skip
     pictures, durations = decode(f"f.{ending}")
     assert durations == [20] * 40
     with Image.open(f"f.{ending}") as film:
@@ -98,18 +92,9 @@ def test_a_gif_stores_only_what_changed():
 
 def test_a_game_with_odd_palette_indices_keeps_its_colours():
     cli(
-        "render",
-        "random",
-        "--game",
-        "air_raid",
-        *QUICK,
-        "--clip-steps",
-        30,
-        "--label",
-        "none",
-        "-o",
-        "f.gif",
-    )
+        "render", "random", "--game", "air_raid", *QUICK, "--clip-steps", 30, "--label", "none",
+        "-o", "f.gif",
+    )  # fmt: skip
     [episode] = play(setup_for("air_raid"), None, 0, [0], limit=30)
     *_, session = replay(setup_for("air_raid"), episode)
     [*_, picture], _ = decode("f.gif")
@@ -118,19 +103,10 @@ def test_a_game_with_odd_palette_indices_keeps_its_colours():
 
 
 def test_an_mp4_plays_anywhere():
-    cli(
-        "render",
-        PONG_LAST,
-        *QUICK,
-        "--scale",
-        3,
-        "--label",
-        "{score}",
-        "--clip-steps",
-        50,
-        "-o",
-        "f.mp4",
-    )
+    command = ("render", PONG_LAST, *QUICK, "--scale", 2, "--label", "{score}", "--clip-steps")
+    cli(*command, 1, "-o", "f.gif")
+    assert decode("f.gif")[0][0].shape[0] % 2, "the label should make the height odd"
+    cli(*command, 50, "-o", "f.mp4")
     with av.open("f.mp4") as film:
         codec = film.streams.video[0].codec_context
         assert (codec.name, codec.pix_fmt, codec.width % 2, codec.height % 2) == (
@@ -145,7 +121,7 @@ def test_an_mp4_plays_anywhere():
     assert len(pictures) == 50
     assert (
         np.abs(
-            pictures[-1][:630].astype(int) - true_screens(50)[-1].repeat(3, 0).repeat(3, 1)
+            pictures[-1][:420].astype(int) - true_screens(50)[-1].repeat(2, 0).repeat(2, 1)
         ).mean()
         < 2.5
     )
@@ -157,19 +133,9 @@ def test_an_mp4_plays_anywhere():
 )
 def test_a_film_lasts_what_speed_says(ending, speed, flags):
     cli(
-        "render",
-        PONG_LAST,
-        *QUICK,
-        "--clip-steps",
-        150,
-        "--speed",
-        speed,
-        "--hold",
-        1,
-        *flags,
-        "-o",
-        f"f.{ending}",
-    )
+        "render", PONG_LAST, *QUICK, "--clip-steps", 150, "--speed", speed, "--hold", 1, *flags,
+        "-o", f"f.{ending}",
+    )  # fmt: skip
     pictures, durations = decode(f"f.{ending}")
     assert sum(durations) == pytest.approx(10_000 / speed + 1000, rel=0.01)
     assert ending != "gif" or min(durations) >= 20
@@ -271,20 +237,9 @@ def test_a_grid_shares_a_start_and_holds_finished_games(labels):
 @pytest.mark.parametrize("overlay", ["q", "value", "curve", "input", "q,value,curve,input"])
 def test_panels_stand_beside_an_untouched_picture(overlay):
     cli(
-        "render",
-        PONG_LAST,
-        *BRIEF,
-        "--show",
-        0,
-        "--scale",
-        1,
-        "--clip-steps",
-        50,
-        "--overlay",
-        overlay,
-        "-o",
-        "f.gif",
-    )
+        "render", PONG_LAST, *BRIEF, "--show", 0, "--scale", 1, "--clip-steps", 50,
+        "--overlay", overlay, "-o", "f.gif",
+    )  # fmt: skip
     pictures, _ = decode("f.gif")
     np.testing.assert_array_equal(pictures[-1][:210, :160], true_screens(50)[-1])
     assert len(np.unique(pictures[-1][:, 160:].reshape(-1, 3), axis=0)) > 2
@@ -337,16 +292,9 @@ def test_a_template_reaches_only_named_fields(template):
 def test_names_draw_or_warn(name, warned):
     shutil.copytree(PONG, name)
     result = cli_json(
-        "render",
-        name,
-        *QUICK,
-        "--pick",
-        1,
-        "--clip-steps",
-        3,
-        "--label",
-        "{run} {mean:.2f} {lives}",
-    )
+        "render", name, *QUICK, "--pick", 1, "--clip-steps", 3,
+        "--label", "{run} {mean:.2f} {lives}",
+    )  # fmt: skip
     assert any("cannot draw" in warning for warning in result["warnings"]) == warned
     assert Path(f"gifs/{name}.gif").is_file()
 
@@ -366,19 +314,9 @@ def test_contact_sheets():
 
 def test_max_size_gives_up_scale_then_length_but_no_checkpoint(labels):
     command = (
-        "render",
-        PONG,
-        *QUICK,
-        "--pick",
-        3,
-        "--scale",
-        2,
-        "--clip-steps",
-        200,
-        "-o",
-        "f.gif",
+        "render", PONG, *QUICK, "--pick", 3, "--scale", 2, "--clip-steps", 200, "-o", "f.gif",
         "--max-size",
-    )
+    )  # fmt: skip
     [warning] = cli_json(*command, "80kB")["warnings"]
     assert "lowered the scale from 2 to 1 and shortened clips" in warning
     assert 40_000 < Path("f.gif").stat().st_size <= 80_000
@@ -402,16 +340,17 @@ def test_an_encoder_failure_leaves_no_file(ending, monkeypatch):
     assert os.listdir("gifs") == ["mine.txt"]
 
 
-def test_a_longer_film_holds_no_more_memory():
-    def peak(steps):
-        tracemalloc.start()
-        cli("render", PONG_LAST, *QUICK, "--clip-steps", steps)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
+def peak(*arguments):
+    tracemalloc.start()
+    cli("render", *arguments, *QUICK)
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return most
 
-    peak(5)
-    assert peak(1000) - peak(100) < 50 * 210 * 160
+
+def test_a_longer_film_holds_no_more_memory():
+    _, short, long = (peak(PONG_LAST, "--clip-steps", steps) for steps in (5, 100, 1000))
+    assert long - short < 50 * 210 * 160
 
 
 def test_bad_outputs_are_refused_before_any_play():
@@ -462,17 +401,9 @@ def test_a_script_needs_no_main_guard():
 def test_a_distribution_is_shown_and_an_assumed_support_is_said():
     torch.save(torch.nn.Linear(4, 2 * 51).state_dict(), "c51.pt")
     command = (
-        "render",
-        "c51.pt",
-        "--game",
-        "CartPole-v1",
-        "--no-trial",
-        *QUICK,
-        "--overlay",
-        "q",
-        "-o",
-        "f.gif",
-    )
+        "render", "c51.pt", "--game", "CartPole-v1", "--no-trial", *QUICK, "--overlay", "q",
+        "-o", "f.gif",
+    )  # fmt: skip
     assert any("support" in warning for warning in cli_json(*command)["warnings"])
     accent = (decode("f.gif")[0][0][100:, 600:] == (255, 184, 48)).all(2)
     assert accent.any(0).sum() > 100
@@ -482,17 +413,57 @@ def test_a_grid_keeps_each_stage_in_its_column():
     cartpole_series("runs/a")
     (cartpole_series("runs/b", variation=1) / "checkpoint_1000.safetensors").unlink()
     cli(
-        "render",
-        "runs",
-        *QUICK,
-        "--layout",
-        "grid",
-        "--clip-steps",
-        1,
-        "--label",
-        "none",
-        "-o",
-        "f.gif",
-    )
+        "render", "runs", *QUICK, "--layout", "grid", "--clip-steps", 1, "--label", "none",
+        "-o", "f.gif",
+    )  # fmt: skip
     [picture], _ = decode("f.gif")
     assert [picture[450, x, 0] == 255 for x in (300, 900, 1500)] == [False, True, True]
+
+
+def test_points_are_never_clipped_on_the_film_or_in_its_summary(labels, monkeypatch):
+    pay(monkeypatch, (5, 30, 200))
+    Path("gifs").mkdir()
+    Path("gifs/random.txt").write_text("mine")
+    assert returns(cli_json("render", "random", "--game", "pong", *BRIEF)) == [[235, 235]]
+    assert labels[-1][1:] == (235, True)
+    assert Path("gifs/random.txt").read_text() == "mine"
+
+
+def test_a_clip_ends_on_its_own_games_last_screen():
+    cli("render", "random", "--game", "breakout", *QUICK, "--clip-steps", 9999, "--label", "none")
+    [episode] = play(setup_for("breakout"), None, 0, [0])
+    *_, session = replay(setup_for("breakout"), episode)
+    pictures, _ = decode("gifs/random.gif")
+    assert (len(pictures), session.terminated) == (episode.outcome.steps, True)
+    np.testing.assert_array_equal(pictures[-1][:180], session.rgb()[:180])  # lives, score and wall
+
+
+def test_merging_sprites_changes_no_observation_or_score():
+    setup, options = setup_for("pacman"), FilmOptions(overlay=("input",))
+    [episode] = play(setup, None, 0, [0], limit=150)
+    [reel] = Shoot(Agent(setup, ""), episode, 0, 0, options, "reel").run()
+    merged = 0
+    for shot, session in zip(reel.shots(), islice(replay(setup, episode), 1, None), strict=True):
+        np.testing.assert_array_equal(shot.state, session.state())
+        assert shot.score == session.score
+        merged += (shot.picture != session.screen()).any()
+    assert merged > 50
+
+
+def test_more_checkpoints_hold_no_more_memory():
+    for step in range(20):
+        shutil.copy(PONG_LAST, f"pong_{step}_frame_dqn.pt")
+    peaks = [peak("*.pt", "--pick", count, "--clip-steps", 20) for count in (2, 2, 20)]
+    assert peaks[2] - peaks[1] < 20 * 210 * 160
+
+
+def test_a_shortened_highlight_keeps_its_best_part(labels, monkeypatch):
+    pay(monkeypatch, (0,) * 280 + (7,) + (0,) * 20)
+    command = ("render", "random", "--game", "pong", *QUICK, "--highlight", "--clip-steps", 300)
+    cli(*command)
+    whole, size = decode("gifs/random.gif")[0], Path("gifs/random.gif").stat().st_size
+    labels.clear()
+    cli(*command, "--max-size", size * 2 // 3)
+    short, _ = decode("gifs/random.gif")
+    assert (len(short) < 250, labels[-1][1]) == (True, 7)
+    assert any(np.array_equal(short[0], picture) for picture in whole[50:])

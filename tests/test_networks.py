@@ -317,15 +317,9 @@ GAMES = (*BRIEF, "--max-frames", 1500, "--game", "pong")
 def test_the_users_own_module_and_observations_play_the_same_games():
     Path("mine.py").write_text(MODEL)
     command = (
-        "eval",
-        PONG_LAST,
-        *GAMES,
-        "--model",
-        "mine.py:build",
-        "--observe",
-        "mine.py:see",
+        "eval", PONG_LAST, *GAMES, "--model", "mine.py:build", "--observe", "mine.py:see",
         "--no-trial",
-    )
+    )  # fmt: skip
     assert returns(cli_json(*command, "--workers", 2)) == returns(
         cli_json("eval", PONG_LAST, *GAMES)
     )

@@ -1,5 +1,6 @@
 """What a network sees, held byte for byte to the trainers' own wrappers."""
 
+import collections
 import random
 
 import ale_py
@@ -7,7 +8,8 @@ import cv2
 import gymnasium
 import numpy as np
 import pytest
-from helpers import setup_for
+import torch
+from helpers import BREAKOUT_LAST, cli_json, returns, setup_for
 from stable_baselines3.common import atari_wrappers, vec_env
 
 from evalviz.agents.dialects import LAPAN_CROP
@@ -164,3 +166,32 @@ def test_the_quick_way_gives_the_plain_ways_bytes(game, fields):
             quick.look()
             plain.look()
         np.testing.assert_array_equal(quick.frame(), plain.frame())
+
+
+def test_whole_games_score_what_the_trainers_own_loop_scores():
+    """Nothing of evalviz is on the other side: only wrappers, torch and the file."""
+    state = {k: v.double() for k, v in torch.load(BREAKOUT_LAST, weights_only=True).items()}
+
+    def act(frames):
+        x = torch.tensor(np.array(frames)).double().permute(3, 0, 2, 1)
+        for layer, stride in (("features.0", 4), ("features.2", 2), ("features.4", 1)):
+            x = torch.conv2d(x, state[f"{layer}.weight"], state[f"{layer}.bias"], stride).relu()
+        x = (state["advantage.0.weight"] @ x.flatten() + state["advantage.0.bias"]).relu()
+        return (state["advantage.2.weight"] @ x + state["advantage.2.bias"]).argmax().item()
+
+    def score(noops):
+        game = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("BreakoutNoFrameskip-v4"))
+        game.unwrapped.np_random = Noops(noops)
+        env = atari_wrappers.AtariWrapper(game)
+        while not game.return_queue:
+            frames, dead = collections.deque([env.reset()[0]] * 4, 4), False
+            while not dead:
+                frame, _, dead, *_ = env.step(act(frames))
+                frames.append(frame)
+        return game.return_queue[0]
+
+    [ours] = returns(
+        cli_json("eval", BREAKOUT_LAST, "--protocol", "greedy", "--noops", 2, "--episodes", 2)
+    )
+    assert sorted(ours) == sorted(map(score, (1, 2)))
+    assert min(ours) > 30

@@ -1,20 +1,25 @@
 """The play loop and the rules of a game."""
 
+import json
 import random
 
 import numpy as np
 import pytest
+import torch
 from helpers import (
     BREAKOUT,
     BREAKOUT_LAST,
     BRIEF,
     PONG,
     PONG_LAST,
+    balancer,
     cli_json,
     opened,
+    pay,
     refusal,
     returns,
     setup_for,
+    spawn,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,6 +73,7 @@ def test_a_score_is_the_whole_unclipped_game(game):
     console.new_game()
     assert sum(console.ale.act(action) for action in session.executed) == episode.outcome.score
     assert console.ale.game_over()
+    assert game != "breakout" or console.ale.lives() == 0
     assert len(episode.deaths) >= 3
     assert game == "breakout" or episode.outcome.score > len(episode.rewards)
 
@@ -115,17 +121,9 @@ def test_an_idle_agent_loses_every_life_only_with_fire():
 
 def test_stalled_and_capped_games_are_flagged_and_keep_their_score():
     stuck = cli_json(
-        "eval",
-        "random",
-        "--game",
-        "breakout",
-        "--set",
-        "actions=NOOP,LEFT",
-        "--no-fire",
-        *BRIEF,
-        "--max-frames",
-        2000,
-    )
+        "eval", "random", "--game", "breakout", "--set", "actions=NOOP,LEFT", "--no-fire", *BRIEF,
+        "--max-frames", 2000,
+    )  # fmt: skip
     assert stuck["series"][0]["checkpoints"][0]["stalled"] == 2
     assert stuck["series"][0]["protocol"]["fire"] is False
     assert "stalled" in stuck["warnings"][0]
@@ -163,16 +161,8 @@ def test_games_are_the_same_in_any_batch():
 
 def test_any_number_of_workers_gives_the_same_rows():
     command = (
-        "eval",
-        BREAKOUT,
-        "--at",
-        "50k,250k",
-        "--episodes",
-        4,
-        "--max-frames",
-        1500,
-        "--fresh",
-    )
+        "eval", BREAKOUT, "--at", "50k,250k", "--episodes", 4, "--max-frames", 1500, "--fresh",
+    )  # fmt: skip
     one, three, eight = (
         cli_json(*command, "--workers", workers)["series"] for workers in (1, 3, 8)
     )
@@ -185,18 +175,8 @@ def test_a_device_server_changes_no_game(monkeypatch):
     from evalviz.evaluation import context, device
 
     command = (
-        "eval",
-        PONG,
-        "--pick",
-        2,
-        "--episodes",
-        4,
-        "--max-frames",
-        800,
-        "--workers",
-        2,
-        "--fresh",
-    )
+        "eval", PONG, "--pick", 2, "--episodes", 4, "--max-frames", 800, "--workers", 2, "--fresh",
+    )  # fmt: skip
     plain, passes, q = cli_json(*command), [], device.Server.q
     monkeypatch.setattr(device.Server, "q", lambda *arguments: passes.append(1) or q(*arguments))
     monkeypatch.setattr(
@@ -242,17 +222,9 @@ def test_reusing_q_values_and_twin_games_change_nothing():
         plain.append(session.record())
     assert list(play(setup, network, 0, range(4), lanes=1)) == plain
     result = cli_json(
-        "eval",
-        BREAKOUT_LAST,
-        "--protocol",
-        "greedy",
-        "--noops",
-        2,
-        "--max-frames",
-        1500,
-        "--episodes",
-        4,
-    )
+        "eval", BREAKOUT_LAST, "--protocol", "greedy", "--noops", 2, "--max-frames", 1500,
+        "--episodes", 4,
+    )  # fmt: skip
     [checkpoint] = result["series"][0]["checkpoints"]
     assert checkpoint["returns"] == [episode.outcome.score for episode in plain]
     assert checkpoint["distinct"] == 2
@@ -322,3 +294,25 @@ def test_an_unknown_game_suggests_the_nearest():
 )
 def test_a_path_names_its_game(path, game):
     assert next((found.game.name for found in catalogue.games_in_path(path)), None) == game
+
+
+@pytest.mark.parametrize(("rewards", "wrapped"), [((999_500, -999_500, 100), 2), ((1, -1, -1), 0)])
+def test_a_wrapped_counter_is_flagged_in_the_summary(rewards, wrapped, monkeypatch):
+    pay(monkeypatch, rewards)
+    result = cli_json("eval", "random", "--game", "pong", *BRIEF)
+    assert result["series"][0]["checkpoints"][0]["wrapped"] == wrapped
+    assert any("wrapped" in warning for warning in result["warnings"]) == bool(wrapped)
+
+
+@pytest.mark.parametrize("name", ["pong", "ALE/Pong-v5", "PongDeterministic-v4"])
+def test_an_id_resolves_in_a_fresh_process_and_its_workers(name):
+    flags = ("--episodes", 2, "--max-frames", 99, "--workers", 2, "--json", "-o", "s.csv")
+    output, _ = spawn("eval", "random", "--game", name, *flags).communicate()
+    assert returns(json.loads(output)) == [[0, 0]]
+
+
+def test_another_version_of_an_environment_is_said():
+    torch.save(balancer(1).state_dict(), "net.pt")
+    for name, said in (("CartPole-v9", True), ("CartPole-v1", False), ("cartpole", False)):
+        warnings = cli_json("inspect", "net.pt", "--game", name)["warnings"]
+        assert any("played as CartPole-v1, not" in warning for warning in warnings) == said

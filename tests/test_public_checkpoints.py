@@ -51,14 +51,9 @@ def test_the_third_party_breakout_run_reaches_its_authors_scores(data):
 
 def test_an_agent_trained_from_one_start_is_explained(data):
     result = cli_json(
-        "eval",
-        data / "public/*Atari-Pytorch/model/DQN_Pong*",
-        "--episodes",
-        8,
-        "--no-trial",
-        "--max-frames",
-        4000,
-    )
+        "eval", data / "public/*Atari-Pytorch/model/DQN_Pong*", "--episodes", 8, "--no-trial",
+        "--max-frames", 4000,
+    )  # fmt: skip
     assert any(
         "an odd number" in warning and "--noops 0" in warning for warning in result["warnings"]
     )

@@ -82,14 +82,9 @@ def test_a_wrong_field_is_named(assignment, said):
 
 def test_set_takes_values_with_or_without_punctuation():
     typed = [
-        "strides=[4, 2,1]",
-        "start=",
-        "actions=NOOP,FIRE",
-        "noise=true",
-        "layers=0,2",
-        'grey="ale"',
+        "strides=[4, 2,1]", "start=", "actions=NOOP,FIRE", "noise=true", "layers=0,2", 'grey="ale"',
         "padding=1",
-    ]
+    ]  # fmt: skip
     assert parse_assignments(typed) == {
         "strides": (4, 2, 1),
         "start": (),

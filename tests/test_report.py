@@ -113,7 +113,7 @@ def test_games_without_a_baseline_or_a_run_are_listed_not_zero():
     assert study["excluded"]["tetris"].startswith("no human baseline")
     assert all(
         word in Path("report/aggregates.md").read_text()
-        for word in ("dqn", "tetris", "final checkpoint")
+        for word in ("dqn_zoo", "tetris", "final checkpoint")
     )
 
 
@@ -138,6 +138,19 @@ def test_more_games_do_not_narrow_the_interval_across_seeds():
         widths.append(np.ptp(cell["ci95"]))
     assert cell["n"] == 3
     assert widths[1] == pytest.approx(widths[0], rel=0.05)
+
+
+def test_repeating_every_game_leaves_the_interval_as_it_was():
+    def interval(repeats):
+        for seed, mean in enumerate((0, 100, 200)):
+            (folder := Path(f"{repeats}x/dqn/CartPole-v1/seed{seed}")).mkdir(parents=True)
+            games = [mean - 1, mean + 1] * repeats
+            np.savez(folder / "evaluations.npz", timesteps=[9], results=[games])
+        return cli_json("report", f"{repeats}x")["algorithms"]["dqn"]["games"]["CartPole-v1"][
+            "ci95"
+        ]
+
+    assert interval(100) == interval(1) == pytest.approx([100 - 248.4, 100 + 248.4], abs=0.1)
 
 
 def test_protocols_are_never_pooled():

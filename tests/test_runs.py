@@ -12,17 +12,8 @@ from evalviz.results.runs import read_runs
 from evalviz.results.store import Store
 
 EVAL = (
-    "eval",
-    "--game",
-    "CartPole-v1",
-    "--no-trial",
-    "--episodes",
-    2,
-    "--workers",
-    1,
-    "-o",
-    "s.csv",
-)
+    "eval", "--game", "CartPole-v1", "--no-trial", "--episodes", 2, "--workers", 1, "-o", "s.csv",
+)  # fmt: skip
 
 
 def save(*paths, skill=0):
@@ -58,6 +49,11 @@ def test_seeds_that_are_single_files_stay_apart():
     for seed in (1, 2):
         cli(*EVAL, f"r/dqn_{seed}.pt", "--train-seed", seed)
     assert seeds() == {"dqn": 2}
+
+
+def test_a_seed_given_when_saving_outranks_the_path():
+    cli(*EVAL, cartpole_series("dqn/run3", [0], train_seed=7))
+    assert [seed for _, seed, _ in stored()] == ["7"]
 
 
 def test_a_film_leaves_a_study_as_it_was():
@@ -111,13 +107,9 @@ def test_logs_of_different_algorithms_are_not_pooled():
 def test_shards_of_copies_on_different_nodes_are_one_run():
     for shard, node in enumerate("ab"):
         cli(
-            *EVAL,
-            cartpole_series(f"{node}/dqn/seed1"),
-            "--shard",
-            f"{shard}/2",
-            "--store",
-            f"{node}.sqlite",
-        )
+            *EVAL, cartpole_series(f"{node}/dqn/seed1"), "--shard", f"{shard}/2",
+            "--store", f"{node}.sqlite",
+        )  # fmt: skip
     cli("merge", "a.sqlite", "b.sqlite")
     assert seeds() == {"dqn": 1}
 

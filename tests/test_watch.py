@@ -90,14 +90,9 @@ def test_wandb_gets_scores_a_film_and_checkpoints(monkeypatch, workdir):
     for name in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(workdir / "home"))
     command = spawn(
-        "eval",
-        cartpole_series("run", (1, 0)),
-        *BRIEF,
-        "--log",
-        "wandb",
-        "--log-checkpoints",
+        "eval", cartpole_series("run", (1, 0)), *BRIEF, "--log", "wandb", "--log-checkpoints",
         "--json",
-    )
+    )  # fmt: skip
     assert len(returns(json.loads(command.communicate()[0]))) == 2
     [log] = Path("results/logs/wandb").glob("offline-run-*/*.wandb")
     for sent in (

@@ -16,7 +16,7 @@ from evalviz.core.recipe import Fields, Recipe, check_fields
 from evalviz.series.containers import damage_reported
 from evalviz.series.weights import Weights, read_weights
 
-FACTS_VERSION = 1
+FACTS_VERSION = 2
 SAVED_FORMAT = 1
 STEP_NOTES = {
     "num_timesteps": "steps", "total_steps": "steps", "global_step": None, "steps_done": "steps",
@@ -25,7 +25,10 @@ STEP_NOTES = {
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
-    """`inputs` is the first convolution's channels, or else the first dense layer's width."""
+    """`inputs` is the first convolution's channels, or else the first dense layer's width.
+
+    `ours` says that `save_checkpoint` wrote it, and `self_described` that it was given a recipe.
+    """
 
     container: str
     layers: tuple[str, ...] = ()
@@ -41,6 +44,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     parameters: int = 0
     digest: str = ""
     fields: dict[str, Any] = {}
+    ours: bool = False
     self_described: bool = False
     game: str | None = None
     step: int | None = None
@@ -105,7 +109,12 @@ def run_notes(notes: dict[str, Any], fields: Fields) -> dict[str, Any]:
             said = {
                 key: saved.get(key) for key in ("game", "step", "unit", "algorithm", "train_seed")
             }
-            return {"fields": fields, "self_described": bool(saved["described"]), **said}
+            return {
+                "fields": fields,
+                "ours": True,
+                "self_described": bool(saved["described"]),
+                **said,
+            }
         fields = check_fields(fields, "its own settings")
     except UsageError as error:
         raise BadFile(f"cannot be used: {error}") from error

@@ -169,12 +169,6 @@ def _geometry(facts: Facts, fields: Fields) -> Fields:
 
 
 def games_that_fit(facts: Facts) -> list[str]:
-    vector = {
-        "CartPole-v1": (4, 2),
-        "MountainCar-v0": (2, 3),
-        "Acrobot-v1": (6, 3),
-        "LunarLander-v3": (8, 4),
-    }
     head = facts.fields.get("head")
     if facts.pixels or (facts.inputs and facts.inputs % RAM_BYTES == 0):
         counts = {name: len(actions) for name, actions in catalogue.minimal_actions().items()}
@@ -182,6 +176,8 @@ def games_that_fit(facts: Facts) -> list[str]:
             return list(counts)
     else:
         counts = {
-            name: actions for name, (width, actions) in vector.items() if width == facts.inputs
+            name: len(catalogue.VECTOR_ACTIONS[catalogue.family(name)])
+            for name, width in catalogue.VECTOR_WIDTHS.items()
+            if width == facts.inputs
         }
     return [name for name, count in counts.items() if _fits(facts, count, head)]

@@ -66,10 +66,7 @@ def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
             raise BadFile(f"is a recurrent network ({name}), which evalviz does not play.")
         if match := _PARAMETER.fullmatch(name):
             if role := _role(match["role"].lower()):
-                if not np.isfinite(tensor).all():
-                    raise BadFile(
-                        f"has non-finite weights in {name}: training diverged. Use an earlier file."
-                    )
+                check_finite(name, tensor)
                 layer = match["layer"] or ""
                 grouped.setdefault(layer, Layer(layer)).parts[role] = tensor
         elif _SUPPORT.fullmatch(name) and tensor.size > 1:
@@ -91,6 +88,11 @@ def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
             f"tensors that play no part here: {listing(unused)}. If they should: {OWN_MODEL}"
         )
     return Layers(members, support, fractions, warnings)
+
+
+def check_finite(name: str, tensor: np.ndarray) -> None:
+    if not np.isfinite(tensor).all():
+        raise BadFile(f"has non-finite weights in {name}: training diverged. Use an earlier file.")
 
 
 def _role(text: str) -> str | None:

@@ -12,15 +12,8 @@ ACTIVATIONS = {
     "silu": "silu", "swish": "silu",
 }  # fmt: skip
 PASSIVE = (
-    "Sequential",
-    "Module",
-    "Flatten",
-    "Unflatten",
-    "Identity",
-    "Dropout",
-    "Softmax",
-    "LogSoftmax",
-)
+    "Sequential", "Module", "Flatten", "Unflatten", "Identity", "Dropout", "Softmax", "LogSoftmax",
+)  # fmt: skip
 NORMS = ("BatchNorm1d", "BatchNorm2d", "LayerNorm")
 USUAL_SETTINGS = {
     "negative_slope": 0.01, "alpha": 1.0, "dilation": (1, 1), "groups": 1, "padding_mode": "zeros",

@@ -14,8 +14,8 @@ from evalviz.agents.dialects import STANDARD
 from evalviz.agents.facts import SAVED_FORMAT, read_facts
 from evalviz.agents.fit import Evidence
 from evalviz.agents.layers import OWN_MODEL
+from evalviz.agents.loading import load_network
 from evalviz.agents.modules import Module, module_fields
-from evalviz.agents.network import load_network
 from evalviz.core.code import NO_CODE
 from evalviz.core.errors import BadFile, EvalvizError, UsageError
 from evalviz.core.files import atomic
@@ -103,9 +103,7 @@ def _check_rebuild(model: Any, data: bytes, game: str) -> None:
                 own(torch.from_numpy(x)).numpy()
                 for x in (states, (states - recipe.offset) / recipe.scale)
             ]
-    except (
-        Exception
-    ):  # its `forward` takes or returns something else, so there is nothing to compare
+    except Exception:  # its `forward` takes or returns something else, so nothing compares
         return
     gaps = [np.ptp(q - ours, axis=1).max() for q in theirs if q.shape == ours.shape]
     if gaps and min(gaps) > 1e-3 * np.abs(ours).max():

@@ -109,14 +109,7 @@ def score_table(series: "SeriesResult") -> None:
         f"{series.name}: {series.game}, {plural(len(scored[0].returns), 'game')} "
         f"a checkpoint, {series.protocol['name']} protocol",
         (
-            "checkpoint",
-            "mean",
-            "std",
-            "95% interval",
-            "median",
-            "range",
-            "human",
-            "cut off",
+            "checkpoint", "mean", "std", "95% interval", "median", "range", "human", "cut off",
             "distinct",
         ),
         (
@@ -133,7 +126,7 @@ def score_table(series: "SeriesResult") -> None:
             )
             for c in scored
         ),
-    )
+    )  # fmt: skip
     if best := series.best:
         ties = ", ".join(c.label for c in best.shortlist if c.path in best.ties) or "none"
         click.echo(

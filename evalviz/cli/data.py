@@ -143,7 +143,7 @@ def filter_(
     as_json: bool,
 ) -> None:
     """Keep some episodes or steps."""
-    from evalviz.datasets.exports import Target
+    from evalviz.datasets.target import Target
     from evalviz.workflows.data import filter_dataset
 
     conclude(

@@ -26,7 +26,7 @@ def record(
     **options: Any,
 ) -> None:
     """Record what checkpoints, or `random`, see and do."""
-    from evalviz.datasets.exports import Target
+    from evalviz.datasets.target import Target
     from evalviz.workflows.data import record
 
     with working() as progress:

@@ -40,7 +40,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     protocol: Protocol
     emulator: str
     code: str = ""
-    precision: str = "float32"
+    precision: str = "float32"  # the only one so far; it is in every stored key
     logic: int = PLAY_VERSION
 
     @property

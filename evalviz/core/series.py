@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from evalviz.core.settings import short_count
 
 T = TypeVar("T", bound=Any)
-UNITS = ("steps", "frames", "episodes", "epochs", "updates", "iterations")
+Unit = Literal["steps", "frames", "episodes", "epochs", "updates", "iterations"]
+UNITS = get_args(Unit)
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):

@@ -98,9 +98,8 @@ def _action_counts(reader: Reader) -> dict[str, int] | None:
     counts = Counter(dict.fromkeys(names, 0))
     for number in range(len(reader.episodes)):
         actions = reader.arrays(number)["action"]
-        if (
-            actions.size != len(actions) or (actions % 1).any()
-        ):  # CAIL keeps whole numbers as floats
+        # The values tell and not the type, because CAIL keeps whole numbers as floats.
+        if actions.size != len(actions) or (actions % 1).any():
             return None
         counts.update(actions.astype(int).ravel().tolist())
     return {names.get(action, str(action)): counts[action] for action in sorted(counts)}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evalviz.agents.interpreter import on_numpy, softmax
-from evalviz.agents.network import GraphNetwork, Network
+from evalviz.agents.network import GraphNetwork, Network, ignores_its_input
 from evalviz.core.episode import Episode
 from evalviz.datasets.describe import entropy
 from evalviz.evaluation.tasks import Accelerate, Agent
@@ -61,7 +61,7 @@ class Measure:
             "entropy": float(entropy(softmax(q, 1)).mean()),
             "dormant": dormant_share(network, sample.states[:: max(len(q) // DORMANT_STATES, 1)]),
             "bias": float((pairs[:, 0] - pairs[:, 1]).mean()) if len(pairs) else None,
-            "collapsed": bool(len(q) > 1 and np.ptp(q, axis=0).max() <= 1e-6 * np.abs(q).max()),
+            "collapsed": ignores_its_input(q),
             "pairs": [tuple(pair) for pair in pairs[:: len(pairs) // PAIRS + 1].round(4).tolist()],
         }
         yield measures, q.argmax(1)

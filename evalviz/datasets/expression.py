@@ -21,18 +21,9 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne,
 }  # fmt: skip
 STRUCTURE = (
-    ast.Expression,
-    ast.BoolOp,
-    ast.BinOp,
-    ast.UnaryOp,
-    ast.Compare,
-    ast.Subscript,
-    ast.Load,
-    ast.Tuple,
-    ast.List,
-    ast.In,
-    ast.NotIn,
-)
+    ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Load,
+    ast.Tuple, ast.List, ast.In, ast.NotIn,
+)  # fmt: skip
 Lookup = Callable[[str], Any]
 
 

@@ -14,18 +14,9 @@ from evalviz.datasets.trajectory import CHUNK, About, Trajectory
 
 EPISODE_NAMES = ("return", "steps", "origin", "iteration", "episode", "terminated", "truncated")
 STEP_NAMES = (
-    "obs",
-    "next_obs",
-    "action",
-    "reward",
-    "terminated",
-    "truncated",
-    "step",
-    "episode",
-    "lives",
-    "frame",
-    "q",
-)
+    "obs", "next_obs", "action", "reward", "terminated", "truncated", "step", "episode", "lives",
+    "frame", "q",
+)  # fmt: skip
 
 
 def filtered(

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from evalviz.core.errors import UsageError
+from evalviz.core.series import Unit
 from evalviz.core.settings import convert, parse_count
 from evalviz.results.store import DEFAULT_STORE
 
@@ -32,7 +33,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     at: str | int | tuple[int | str, ...] | None = None
     pick: Annotated[int, Meta(ge=1)] | None = None
     step_pattern: Annotated[str, Meta(max_length=200)] | None = None
-    unit: Literal["steps", "frames", "episodes", "epochs", "updates", "iterations"] | None = None
+    unit: Unit | None = None
 
     recipe: str | None = None
     set: dict[str, Any] = {}

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalviz.agents.dialects import recognise
+from evalviz.agents.facts import Facts
 from evalviz.agents.fit import Evidence
 from evalviz.core.code import Function, UserCode
 from evalviz.core.episode import RANDOM
@@ -101,7 +102,7 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
         settled = set(origins) <= set(user) or (
             dialect.settled in ("always", recipe.observation) and not facts.warnings
         )
-        algorithm, train_seed, trail = run_identity(series)
+        algorithm, path_seed, trail = run_identity(series)
         # A checkpoint that is asked for but broken, or in another part, has been reported already.
         elsewhere = {c.step for c in found.checkpoints} - {c.step for c in series.checkpoints}
         if not (chosen := choose(series, options, elsewhere)):
@@ -113,9 +114,7 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
             trail=() if options.algorithm or facts.algorithm else trail,
             options=options,
             algorithm=options.algorithm or facts.algorithm or algorithm,
-            train_seed=train_seed or facts.train_seed
-            if options.train_seed is None
-            else str(options.train_seed),
+            train_seed=_train_seed(options, facts, path_seed),
             game=game_id.game,
             protocol=protocol,
             protocol_reason=reason,
@@ -133,6 +132,12 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
             ],
         )
         yield run, evidence
+
+
+def _train_seed(options: Options, facts: Facts, in_path: str | None) -> str | None:
+    """Another trainer's saved seed comes last: it is often a default that was never changed."""
+    stated = options.train_seed, facts.train_seed if facts.ours else None, in_path, facts.train_seed
+    return next((str(seed) for seed in stated if seed is not None), None)
 
 
 def _baselines(series: Series, options: Options, others: list[Run]) -> list[tuple[Run, None]]:

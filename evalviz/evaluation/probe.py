@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from msgspec.structs import replace
 
-from evalviz.agents.network import GraphNetwork
+from evalviz.agents.network import GraphNetwork, ignores_its_input
 from evalviz.core.code import UserCode
 from evalviz.core.episode import RANDOM, TRIAL_SEED, Setup
 from evalviz.evaluation.tasks import Agent
@@ -47,8 +47,7 @@ def _outputs(agent: Agent) -> np.ndarray:
 
 
 def is_collapsed(agent: Agent) -> bool:
-    outputs = _outputs(agent)
-    return bool(np.ptp(outputs, axis=0).max() <= 1e-6 * np.abs(outputs).max())
+    return ignores_its_input(_outputs(agent))
 
 
 def likely_scale(agent: Agent) -> float:

@@ -14,7 +14,7 @@ from evalviz.core.series import Series
 from evalviz.core.text import listing
 from evalviz.evaluation.options import Options
 from evalviz.games import catalogue
-from evalviz.games.catalogue import GameId
+from evalviz.games.catalogue import GameId, family
 
 
 class NoGame(UsageError):
@@ -38,7 +38,7 @@ def choose_game(series: Series, facts: Facts, options: Options) -> tuple[GameId,
         raise NoGame(series, facts)
     first, *others = named + in_path
     warnings = []
-    rivals = {other.game.name.split("-v")[0] for other in others} - {first.game.name.split("-v")[0]}
+    rivals = {family(other.game.name) for other in others} - {family(first.game.name)}
     if rivals:
         warnings.append(
             f"played as {first.game.name}, but its file or path names {listing(sorted(rivals))}."
@@ -47,7 +47,15 @@ def choose_game(series: Series, facts: Facts, options: Options) -> tuple[GameId,
     versions = [
         g for g in (first, *others) if g.game == first.game and re.search(r"v\d$", g.spelling)
     ]
-    return with_variant((versions or [first])[0], options), warnings
+    chosen = (versions or [first])[0]
+    asked = [g.spelling for g in (first, *others) if re.search(r"-v\d+$", g.spelling)]
+    version = asked[0].rpartition("-v")[2] if asked else None
+    if version and not (first.game.atari or rivals or first.game.name.endswith(f"-v{version}")):
+        warnings.append(
+            f"played as {first.game.name}, not {asked[0]}. Versions can differ in their rules "
+            "and rewards, so scores may not compare with its training's."
+        )
+    return with_variant(chosen, options), warnings
 
 
 def with_variant(game_id: GameId, options: Options) -> GameId:

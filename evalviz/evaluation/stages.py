@@ -25,7 +25,7 @@ def with_progress(series: Series, known: Known, options: Options) -> Series:
     for checkpoint in series.checkpoints:
         facts = known[checkpoint.sha256]
         step = checkpoint.step
-        if (step is None and agree) or (facts.self_described and not options.step_pattern):
+        if (step is None and agree) or (facts.ours and not options.step_pattern):
             step = facts.step
         unit = numbered.unit if numbered else None
         if dialect.unit and (

@@ -39,7 +39,7 @@ def survey(
             sha = _hash(context, path)
             facts = known.get(sha) or context.store.recall("facts", sha + reading, Facts)
             if facts is None:
-                from evalviz.agents.network import examine
+                from evalviz.agents.loading import examine
 
                 data = read_bytes(path)
                 sha, facts = hashlib.sha256(data).hexdigest(), examine(data, recipe, code)

@@ -29,7 +29,7 @@ class Agent:
 
     def network(self) -> "Network | None":
         """The last network is kept, since neighbouring tasks usually share it."""
-        from evalviz.agents.network import load_network
+        from evalviz.agents.loading import load_network
 
         setup = self.setup
         if setup.weights == RANDOM:

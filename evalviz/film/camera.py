@@ -10,7 +10,7 @@ from evalviz.core.episode import Episode
 from evalviz.core.errors import EvalvizError, one_line
 from evalviz.evaluation.tasks import Accelerate, Agent
 from evalviz.film.options import FilmOptions
-from evalviz.film.reel import Reel, Shot, Spool
+from evalviz.film.reel import Reel, Shot, Spool, richest
 from evalviz.film.sprites import HISTORY, Sprites
 from evalviz.games.session import Session
 
@@ -83,15 +83,7 @@ def window(episode: Episode, options: FilmOptions) -> tuple[int, int]:
     length = min(options.clip_steps or steps, steps)
     start = options.start if options.start < steps else steps - length
     if options.highlight and length < steps:
-        gains = np.zeros(steps + 1)
-        for step, reward in episode.rewards:
-            gains[max(step, 0) + 1] += reward
-        total = gains.cumsum()
-        within = total[length:] - total[:-length]
-        # Of the equally good starts in a row, the middle one leaves room on both sides.
-        best = np.flatnonzero(within == within.max())
-        run = np.split(best, np.flatnonzero(np.diff(best) > 1) + 1)[0]
-        start = int(run[len(run) // 2])
+        start = richest(episode.rewards, steps, length)
     return start, min(start + length, steps)
 
 
@@ -127,14 +119,13 @@ class Camera:
             reel = self._reel
             reel.step_seconds = session.frame_seconds * (session.setup.recipe.skip if atari else 1)
             reel.seconds = session.frame_seconds if self._options.smooth else reel.step_seconds
-            reel.first_step = self._start
         if atari and step == max(self._start - LEAD_STEPS, 0):
             self._sprites = Sprites(*session.screen().shape)
             session.on_frame = lambda: self._grab(session)
             self._grab(session)
         if step > self._start or session.done:
             for picture in self._between[:-1]:
-                self._add(Shot(picture, step, *self._before))
+                self._add(Shot(picture, *self._before))
             self._add(self._shot(session, self._sprites.picture() if atari else session.rgb()))
         self._between.clear()
         self._before = session.score, session.lives
@@ -142,9 +133,8 @@ class Camera:
     def _grab(self, session: Session) -> None:
         screen, frames = session.screen(), self._sprites.frames
         changed = screen[screen != frames[-1]] if frames else screen
-        if not self._known[
-            changed
-        ].all():  # colours come from the emulator, as palettes differ by ROM
+        # Colours come from the emulator, as palettes differ by ROM.
+        if not self._known[changed].all():
             rgb = session.rgb().reshape(-1, 3)
             for index, first in zip(*np.unique(screen, return_index=True), strict=True):
                 if not self._known[index]:
@@ -160,7 +150,7 @@ class Camera:
 
     def _shot(self, session: Session, picture: np.ndarray) -> Shot:
         step, overlays, reel = len(session.actions), self._options.overlay, self._reel
-        shot = Shot(picture, step, session.score, session.lives, over=session.done)
+        shot = Shot(picture, session.score, session.lives, over=session.done)
         shot.reward, shot.died = session.score - self._before[0], session.deaths[-1:] == [step - 1]
         if "input" in overlays:
             shot.state = session.state()

@@ -143,9 +143,8 @@ class Mp4(Encoder):
         settings = {"crf": "14", "preset": "veryfast", "tune": "animation", "threads": "2"}
         self._stream = stream = self._container.add_stream("libx264", self._rate, options=settings)
         stream.height, stream.width, stream.pix_fmt = *shape, "yuv420p"
-        stream.codec_context.colorspace = (
-            6  # BT.601, as converted; players guess BT.709 for large films
-        )
+        # BT.601, as converted. Left unsaid, players guess BT.709 for large films.
+        stream.codec_context.colorspace = 6
         self._convert = av.video.reformatter.VideoReformatter()
 
     def finish(self) -> None:

@@ -11,7 +11,7 @@ from evalviz.core.errors import UsageError
 from evalviz.film.clip import Clip
 from evalviz.film.options import STEP_SECONDS, FilmOptions
 from evalviz.film.paint import Painter
-from evalviz.film.reel import Reel, Shot
+from evalviz.film.reel import Reel, Shot, richest
 from evalviz.film.tile import Label, Tile, picture_size
 
 MAX_SIDE = 16_000
@@ -46,6 +46,12 @@ class Stage:
 
     def count(self, reel: Reel) -> int:
         return min(reel.count, self.keep or reel.count)
+
+    def shots(self, reel: Reel) -> Iterator[Shot]:
+        """A clip that is shortened keeps its opening, or a highlight its best part."""
+        count = self.count(reel)
+        first = richest(reel.rewards, reel.count, count) if self.options.highlight else 0
+        return itertools.islice(reel.shots(first), count)
 
     def size(self, clip: Clip, reel: Reel) -> tuple[int, int]:
         return picture_size(reel, self.options, self.scale, clip.recipe.observation != "vector")
@@ -92,7 +98,7 @@ def sequence(stage: Stage, clips: list[Clip]) -> Pictures:
         canvas = stage.canvas(tile.height, tile.width) if canvas is None else canvas
         tile.begin(canvas)
         for seconds, shot in zip(
-            stage.beats(stage.count(reel), stage.seconds(reel)), reel.shots(), strict=False
+            stage.beats(stage.count(reel), stage.seconds(reel)), stage.shots(reel), strict=True
         ):
             tile.note(shot)
             if seconds:
@@ -113,9 +119,9 @@ def grid(stage: Stage, runs: list[list[Clip]]) -> Pictures:
     canvas, tiles = _arrange(stage, rows, title, stage.speed_text(pace))
     # Runs with different frame skips keep the same clock.
     players = [
-        _Player(tile, reel, stage.count(reel), reel.seconds / pace.seconds) for tile, reel in tiles
+        _Player(tile, stage.shots(reel), reel.seconds / pace.seconds) for tile, reel in tiles
     ]
-    count = max(round(player.count * player.stretch) for player in players)
+    count = max(round(stage.count(reel) * reel.seconds / pace.seconds) for _, reel in tiles)
     for tick, seconds in enumerate(stage.beats(count, stage.seconds(pace)), 1):
         if seconds:
             for player in players:
@@ -142,20 +148,20 @@ def sheet(stage: Stage, runs: list[list[Clip]]) -> Pictures:
     canvas, tiles = _arrange(stage, rows, titles, "")
     at = [moment for moment, row in zip(moments, rows, strict=True) for _ in row]
     for (tile, reel), moment in zip(tiles, at, strict=True):
-        _Player(tile, reel, reel.count, 1).show(moment)
+        _Player(tile, stage.shots(reel), 1).show(moment)
     yield canvas, 1.0
 
 
 class _Player:
     """Moves one tile on through its reel. A game that has ended keeps its last picture."""
 
-    def __init__(self, tile: Tile, reel: Reel, count: int, stretch: float) -> None:
-        self.tile, self.count, self.stretch = tile, count, stretch
-        self._shots, self._shown = reel.shots(), 0
+    def __init__(self, tile: Tile, shots: Iterator[Shot], stretch: float) -> None:
+        self.tile, self.stretch = tile, stretch
+        self._shots, self._shown = shots, 0
 
     def show(self, number: int) -> None:
         shot: Shot | None = None
-        for shot in itertools.islice(self._shots, max(min(number, self.count) - self._shown, 0)):
+        for shot in itertools.islice(self._shots, max(number - self._shown, 0)):
             self._shown += 1
             self.tile.note(shot)
         if shot:

@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 
 from evalviz.agents.interpreter import on_torch
-from evalviz.agents.network import GraphNetwork, ModuleNetwork, Network
+from evalviz.agents.network import GraphNetwork, Network
+from evalviz.agents.opaque import ModuleNetwork
 from evalviz.core.recipe import Recipe
 from evalviz.games.pixels import onto_screen
 

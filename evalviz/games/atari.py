@@ -139,4 +139,5 @@ class AtariSession(Session):
         return indices
 
     def close(self) -> None:
+        self.on_frame = None  # it refers back to this game, and would keep a camera in memory
         emulator.give_back(self._console)

@@ -26,6 +26,8 @@ VECTOR_ACTIONS = {
     "Acrobot": ("TORQUE -1", "NONE", "TORQUE +1"),
     "LunarLander": ("NOOP", "LEFT", "MAIN", "RIGHT"),
 }
+# Observation widths, so that a network can be matched without starting each environment.
+VECTOR_WIDTHS = {"CartPole-v1": 4, "MountainCar-v0": 2, "Acrobot-v1": 6, "LunarLander-v3": 8}
 ALIASES = {"montezumasrevenge": "montezumarevenge", "upanddown": "upndown"}
 PATH_DEPTH = 6
 _ATARI_ID = re.compile(r"(?:ale)?(.+?)(ram)?(noframeskip|deterministic)?(?:v([045]))?")
@@ -56,6 +58,11 @@ def _squash(text: str) -> str:
     return re.sub(r"[^a-z0-9]", "", text.lower())
 
 
+def family(name: str) -> str:
+    """A Gymnasium id without its version."""
+    return name.split("-v")[0]
+
+
 def atari_id(text: str) -> GameId | None:
     match = _ATARI_ID.fullmatch(_squash(text)[:100])
     rom = match and _roms().get(ALIASES.get(match[1], match[1]))
@@ -76,7 +83,7 @@ def resolve(text: str) -> GameId:
         return found
     registry = _registry()
     stem, _, version = text.rpartition("-v") if re.search(r"-v\d+$", text) else (text, "", "")
-    specs = [spec for spec in registry.values() if _squash(spec.id.split("-v")[0]) == _squash(stem)]
+    specs = [spec for spec in registry.values() if _squash(family(spec.id)) == _squash(stem)]
     if not specs:
         known = [*minimal_actions(), *VECTOR_ACTIONS]
         bare = re.sub(r"(?i)^ale/|noframeskip|deterministic", "", stem)
@@ -131,7 +138,7 @@ def action_names(game: Game, recipe: Recipe) -> tuple[str, ...]:
     actions = action_set(game, recipe)
     if game.atari:
         return tuple(ACTION_NAMES[action] for action in actions)
-    return VECTOR_ACTIONS.get(game.name.split("-v")[0], tuple(map(str, actions)))
+    return VECTOR_ACTIONS.get(family(game.name), tuple(map(str, actions)))
 
 
 @functools.cache

@@ -6,12 +6,7 @@ from evalviz.games.session import Session
 
 
 def open_session(
-    setup: Setup,
-    seed: int,
-    index: int,
-    code: UserCode = NO_CODE,
-    *,
-    see: bool = True,
+    setup: Setup, seed: int, index: int, code: UserCode = NO_CODE, *, see: bool = True
 ) -> Session:
     """A game that has not begun. Each kind's imports are slow, so only the one needed is made."""
     if setup.game.atari:

@@ -53,9 +53,8 @@ def draw_curves(path: Path, series: Sequence[SeriesResult]) -> None:
             game = Game(run.game or "", mode=run.mode, difficulty=run.difficulty).label
             bottom, top = axes.get_ylim()
             for name, level in zip(("random", "human"), baselines().get(game, ()), strict=False):
-                if (
-                    bottom - (top - bottom) < level < top + (top - bottom)
-                ):  # or it would flatten the curve
+                # A level far outside the scores would flatten the curve.
+                if bottom - (top - bottom) < level < top + (top - bottom):
                     axes.axhline(
                         level,
                         color="#666666",

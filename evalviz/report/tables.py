@@ -95,13 +95,7 @@ def tables(study: Study) -> list[Table]:
             ["Algorithm", *TITLES.values()],
             [(name, list(map(_estimate, row))) for name, row in totals.items()],
             [
-                "algorithm",
-                "metric",
-                "point",
-                "ci95_low",
-                "ci95_high",
-                "games",
-                "checkpoint",
+                "algorithm", "metric", "point", "ci95_low", "ci95_high", "games", "checkpoint",
                 "reference",
             ],
             [
@@ -118,7 +112,7 @@ def tables(study: Study) -> list[Table]:
                 for metric, e in zip(METRICS, row, strict=True)
             ],
         ),
-    )
+    )  # fmt: skip
     if len(algorithms) > 1:
         chances = {name: a.probability_of_improvement for name, a in algorithms.items()}
         found.append(

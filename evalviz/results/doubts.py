@@ -90,7 +90,8 @@ def _splits(scored: Scored, game: Game) -> list[str]:
         if split := split_by_noops(outcomes, abs(human - random) / 4):
             return [
                 f"scores at {checkpoint.label} split by the number of starting no-ops: {split}. "
-                "The agent probably trained from one fixed start; --noops 0 plays that one."
+                "If the agent trained from one fixed start, --noops 0 plays that one. If not, the "
+                "game has few distinct starts, and --protocol sticky gives more variety."
             ]
     return []
 

@@ -1,18 +1,16 @@
-"""The runs that a store knows, for reports, merging and export."""
+"""The runs that a store knows, and how each takes over from its earlier self."""
 
 import hashlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from evalviz.core.episode import Game, Setup
-from evalviz.core.errors import EvalvizError
+from evalviz.core.episode import Game
 from evalviz.core.protocol import Protocol
 from evalviz.core.series import Checkpoint
-from evalviz.results.store import OUTCOME_COLUMNS, Store
+from evalviz.results.store import Store
 
 
 class Point(msgspec.Struct, frozen=True):
@@ -82,7 +80,7 @@ def record_runs(store: Store, runs: list[StoredRun]) -> list[str]:
             for old in [*filter(None, [known.get(run.id)]), *earlier]:
                 db.execute("DELETE FROM runs WHERE id = ?", (old.id,))
                 run = combine(old, run)
-            _write(store, run)
+            write_run(store, run)
             ids.append(run.id)
     return ids
 
@@ -108,7 +106,7 @@ def _same_recipe(first: StoredRun, second: StoredRun) -> bool:
     return msgspec.json.encode(first.recipe) == msgspec.json.encode(second.recipe)
 
 
-def _write(store: Store, run: StoredRun) -> None:
+def write_run(store: Store, run: StoredRun) -> None:
     store.query(
         "INSERT OR REPLACE INTO runs VALUES (?, ?)", run.id, msgspec.json.encode(run).decode()
     )
@@ -143,83 +141,3 @@ def combine(old: StoredRun, new: StoredRun) -> StoredRun:
     unchanged = {point.setup for point in ordered} == {point.setup for point in old.points}
     best = new.best or (old.best if unchanged else None)
     return replace(new, points=tuple(ordered), best=best, scored=old.scored or new.scored)
-
-
-def merge_into(target: Store, source: Store) -> int:
-    """Add what `source` holds, all or nothing, and return how many games were new."""
-    added = 0
-    with target.transaction() as db:
-        for row in source.rows("episodes"):
-            known = target.query(
-                "SELECT score, digest FROM episodes WHERE setup = ? AND seed = ? AND idx = ?",
-                *row[:3],
-            )
-            if known and known[0] != (row[3], row[10]):
-                raise EvalvizError(
-                    f"{source.path}: disagrees with {target.path} on a game that should repeat "
-                    f"(scores {row[3]:g} and {known[0][0]:g}). Score one again with --fresh."
-                )
-            if not known:
-                db.execute(f"INSERT INTO episodes VALUES ({','.join('?' * len(row))})", row)
-                added += 1
-        db.executemany("INSERT OR IGNORE INTO setups VALUES (?, ?)", source.rows("setups"))
-        # What one machine knows of a path says nothing about that path on another.
-        memos = (row for row in source.rows("memos") if row[0] != "hash")
-        db.executemany("INSERT OR IGNORE INTO memos VALUES (?, ?, ?)", memos)
-        # Shards may have read copies of one run, each in its own node's scratch folder.
-        runs = read_runs(target)
-        known_runs = {key: run for run in runs for key in (run.id, _essence(run))}
-        for run in read_runs(source):
-            other = known_runs.get(run.id) or known_runs.get(_essence(run), run)
-            db.execute("DELETE FROM runs WHERE id = ?", (other.id,))
-            _write(target, combine(*sorted([other, run], key=lambda one: one.updated)))
-    return added
-
-
-def _essence(run: StoredRun) -> tuple[Any, ...]:
-    return run.algorithm, run.train_seed, run.points[-1].setup
-
-
-EXPORT_COLUMNS = (
-    "run", "algorithm", "game", "train_seed", "path", "step", "unit", "agent_steps", "sha256",
-    "protocol", "sticky", "max_noops", "epsilon", "max_frames", "fire", "setup", "seed", "episode",
-    "score", "steps", "frames", "noops", "truncated", "stalled", "wrapped", "digest",
-)  # fmt: skip
-
-
-def episode_rows(store: Store) -> Iterator[tuple[Any, ...]]:
-    """Every scored game, once for each run that has its checkpoint, or with no run if none has."""
-    owners: dict[str, list[tuple[StoredRun, Checkpoint]]] = {}
-    for run in read_runs(store):
-        for point in run.points:
-            owners.setdefault(point.setup, []).append((run, point.checkpoint))
-    for key in dict.fromkeys(
-        [*owners, *(key for (key,) in store.query("SELECT key FROM setups ORDER BY key"))]
-    ):
-        for (body,) in store.query("SELECT body FROM setups WHERE key = ?", key):
-            setup = store.decode(body, Setup)
-            rules = setup.protocol.name, *msgspec.structs.astuple(setup.protocol), key
-            games = store.query(
-                f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? ORDER BY seed, idx", key
-            )
-            labels: list[tuple[Any, ...]] = [
-                (
-                    r.name,
-                    r.algorithm,
-                    r.game.label,
-                    r.train_seed,
-                    c.path,
-                    c.step,
-                    c.unit,
-                    c.agent_steps,
-                )
-                for r, c in owners.get(key, [])
-            ] or [(None, None, setup.game.label, None, None, None, None, None)]
-            for label in labels:
-                for row in games:
-                    yield (
-                        *label,
-                        setup.weights,
-                        *rules,
-                        *msgspec.structs.astuple(store.outcome(row)),
-                    )

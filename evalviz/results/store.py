@@ -134,11 +134,8 @@ class Store:
 
     def outcomes(self, key: str, seed: int, count: int) -> list[Outcome]:
         """Those of the first `count` games that are stored, in order."""
-        rows = self.query(
-            f"SELECT {OUTCOME_COLUMNS} FROM "
-            "episodes WHERE setup = ? " "AND seed = ? AND idx < ? ORDER BY idx",
-            key, seed, count,
-        )  # fmt: skip
+        sql = f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? AND seed = ? AND idx < ?"
+        rows = self.query(f"{sql} ORDER BY idx", key, seed, count)
         return [self.outcome(row) for row in rows]
 
     def outcome(self, row: tuple[Any, ...]) -> Outcome:
@@ -148,11 +145,10 @@ class Store:
             )
 
     def episode(self, key: str, seed: int, index: int) -> Episode:
+        sql = f"SELECT {OUTCOME_COLUMNS}, record FROM episodes"
         [(*row, record)] = self.query(
-            f"SELECT {OUTCOME_COLUMNS}, " "record FROM episodes WHERE setup = ? "
-            "AND seed = ? AND idx = ?",
-            key, seed, index,
-        )  # fmt: skip
+            f"{sql} WHERE setup = ? AND seed = ? AND idx = ?", key, seed, index
+        )
         with self._guard():
             shape = tuple[bytes, tuple[tuple[int, float], ...], tuple[int, ...]]
             actions, rewards, deaths = msgspec.msgpack.decode(zlib.decompress(record), type=shape)

@@ -10,11 +10,7 @@ from evalviz.games.start import open_session
 
 
 def replay(
-    setup: Setup,
-    episode: Episode,
-    code: UserCode = NO_CODE,
-    *,
-    see: bool = True,
+    setup: Setup, episode: Episode, code: UserCode = NO_CODE, *, see: bool = True
 ) -> Iterator[Session]:
     """Yield the game at its first decision, and again after each step.
 

@@ -3,60 +3,28 @@
 import glob
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePath
 
-from msgspec.structs import replace
-
-from evalviz.core.errors import EvalvizError, one_line, require
+from evalviz.core.errors import EvalvizError
 from evalviz.core.series import Series
 from evalviz.core.text import words
 from evalviz.series.containers import sniff
+from evalviz.series.hub import download
+from evalviz.series.identity import name_series
 from evalviz.series.names import EXTENSIONS, group_series, stem
 
 MAX_FILES = 1_000_000
 NEVER = frozenset(["vecnormalize", "metrics"])
-COMPANIONS = frozenset(
-    [
-        "target",
-        "tgt",
-        "optimizer",
-        "optimiser",
-        "optim",
-        "opt",
-        "replay",
-        "buffer",
-        "memory",
-        "scheduler",
-    ]
-)
+COMPANIONS = frozenset((
+    "target", "tgt", "optimizer", "optimiser", "optim", "opt", "replay", "buffer", "memory",
+    "scheduler",
+))  # fmt: skip
 FILLERS = frozenset(["net", "network", "model", "state", "dict"])
 NOT_WEIGHTS = (
     ".json", ".csv", ".txt", ".log", ".yml", ".yaml", ".toml", ".md", ".py", ".npz", ".npy",
     ".png", ".gif", ".mp4", ".xlsx", ".docx", ".pptx", ".whl", ".tmp", ".part", ".partial",
 )  # fmt: skip
 SKIPPED_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "site-packages")
-PLAIN_FOLDERS = frozenset(
-    [
-        "model",
-        "models",
-        "checkpoint",
-        "checkpoints",
-        "ckpt",
-        "ckpts",
-        "weights",
-        "saved_models",
-        "saves",
-        "save",
-        "saved",
-        "eval",
-        "logs",
-        "lightning_logs",
-        "output",
-        "outputs",
-    ]
-)
 
 
 def discover(sources: Sequence[str], step_pattern: str | None = None) -> list[Series]:
@@ -140,52 +108,3 @@ def _is_candidate(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return sniff(file.read(64)) is not None
-
-
-def name_series(found: list[Series]) -> list[Series]:
-    """Name each after its folder, with as much of the path as it takes to tell them apart."""
-    crowded = Counter(series.folder for series in found)
-    trails = []
-    for series in found:
-        trail = list(Path(os.path.abspath(series.folder)).parts[1:])
-        while len(trail) > 1 and trail[-1].lower() in PLAIN_FOLDERS:
-            trail.pop()
-        if crowded[series.folder] > 1 or not trail:
-            trail.append(re.sub(r"[-_=/ ]*\*", "", series.pattern).strip("-_/ ") or "run")
-        trails.append(trail)
-    depth = 1
-    while depth < max(map(len, trails), default=0):
-        if len({tuple(t[-depth:]) for t in trails}) == len({tuple(t) for t in trails}):
-            break
-        depth += 1
-    named, taken = [], Counter[str]()
-    for series, trail in zip(found, trails, strict=True):
-        # A folder such as `seed1` or `0` says too little alone.
-        vague = re.fullmatch(r"(?i)(seed|run|s)?[-_=]?[0-9]+", trail[-1])
-        name = "_".join(trail[-max(depth, 2 if vague else 1) :])
-        taken[name.lower()] += 1
-        count = taken[name.lower()]
-        named.append(replace(series, name=name if count == 1 else f"{name}_{count}"))
-    return named
-
-
-def download(address: str) -> str:
-    """Fetch `hf://owner/repo[@revision][/path]` into the Hub's cache, and return the local path."""
-    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", address)
-    if not match or ".." in PurePath(match[3] or "").parts:
-        raise EvalvizError(f"{address}: write hf://owner/repo or hf://owner/repo/path.")
-    hub = require("huggingface_hub", "hub")
-    inner = (match[3] or "").strip("/")
-    wanted = [f"{inner}/*" if inner else "*", inner, "*evalviz.toml", "*args.yml"]
-    try:
-        root = hub.snapshot_download(
-            match[1],
-            revision=match[2],
-            allow_patterns=wanted,
-            ignore_patterns=["*.mp4", "*.gif", "*tfevents*", "*optimizer*", "*replay_buffer*"],
-        )
-    except Exception as error:  # the Hub's client raises its transport's errors as well as its own
-        raise EvalvizError(
-            f"{address}: cannot be fetched ({one_line(error)}). Check the name and the network."
-        ) from error
-    return os.path.join(root, inner)

@@ -17,10 +17,10 @@ from evalviz.core.progress import Progress
 from evalviz.core.recipe import applicable
 from evalviz.core.series import Problem
 from evalviz.datasets import mixing, recording
-from evalviz.datasets.exports import Target
 from evalviz.datasets.expression import Expression
 from evalviz.datasets.filtering import EPISODE_NAMES, STEP_NAMES, filtered
 from evalviz.datasets.imports import open_reader
+from evalviz.datasets.target import Target
 from evalviz.datasets.trajectory import Trajectory
 from evalviz.evaluation.context import open_context
 from evalviz.evaluation.options import Options, parse

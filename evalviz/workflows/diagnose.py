@@ -18,9 +18,9 @@ from evalviz.core.series import Problem
 from evalviz.core.text import csv_text, file_stem, listing
 from evalviz.datasets.dataset import Dataset, open_dataset
 from evalviz.datasets.diagnostics import Measure, Sample
-from evalviz.datasets.exports import Target
 from evalviz.datasets.mixing import reconcile
 from evalviz.datasets.recording import record
+from evalviz.datasets.target import Target
 from evalviz.evaluation.context import Context, open_context
 from evalviz.evaluation.options import Options, parse, split
 from evalviz.evaluation.plan import find_series, plan

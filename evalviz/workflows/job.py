@@ -1,9 +1,7 @@
 """Reads a job file, and finds the series that its patterns name."""
 
-import glob
 import os
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +16,13 @@ from evalviz.core.settings import read_toml
 from evalviz.evaluation.options import Options, parse
 from evalviz.evaluation.plan import find_series
 from evalviz.film.options import FilmOptions
-from evalviz.games.catalogue import VECTOR_ACTIONS, minimal_actions
 from evalviz.report.options import ReportOptions
-from evalviz.series.discover import checkpoints_among, name_series
+from evalviz.series.discover import checkpoints_among
+from evalviz.series.identity import name_series
 from evalviz.workflows.evaluate import scoring_options
+from evalviz.workflows.patterns import PLACEHOLDERS, local_path, match_pattern
 
 JOB_FORMAT = 1
-PLACEHOLDERS = {"algorithm": "algorithm", "game": "game", "seed": "train_seed"}
 WHOLE_JOB = ("store", "fresh", "workers", "device", "cluster", "shard")
 OWN_KEYS = ("format", "output", "best", "runs", "films", "report")
 PATH_KEYS = ("store", "recipe", "model", "observe", "output")
@@ -52,7 +50,7 @@ def read_job(path: Path, overrides: dict[str, Any]) -> Job:
     """`overrides` come from the command line, and win over the file."""
     top, where, home = read_toml(path), str(path), path.parent
     _known(top, (*OWN_KEYS, *Options.__struct_fields__), where)
-    top = _located({"store": Options().store, "output": "results"} | top, home)
+    top = _located({"store": Options().store, "output": "results"} | top, home, where)
     own = {key: top.pop(key) for key in OWN_KEYS if key in top}
     if own.get("format", JOB_FORMAT) != JOB_FORMAT:
         raise UsageError(
@@ -68,7 +66,7 @@ def read_job(path: Path, overrides: dict[str, Any]) -> Job:
     ]
     report = None
     if "report" in own:
-        table = _located({"output": "report"} | _typed(own, "report", dict, {}, where), home)
+        table = _located({"output": "report"} | _typed(own, "report", dict, {}, where), home, where)
         folder = _typed(table, "output", str, "", f"{where}: report")
         report = folder, parse(ReportOptions, _without(table, "output"), f"{where}: report")
 
@@ -116,23 +114,17 @@ def _tables(table: dict[str, Any], key: str, where: str) -> list[dict[str, Any]]
     return tables
 
 
-def _local(text: str) -> str:
-    """A path as Windows writes it works anywhere."""
-    return os.path.expanduser(text.replace("\\", "/"))
-
-
-def _located(table: dict[str, Any], home: Path) -> dict[str, Any]:
-    return {
-        key: os.path.join(home, _local(value))
-        if key in PATH_KEYS and isinstance(value, str)
-        else value
-        for key, value in table.items()
-    }
+def _located(table: dict[str, Any], home: Path, where: str) -> dict[str, Any]:
+    paths = {key: text for key in PATH_KEYS if isinstance(text := table.get(key), str)}
+    try:
+        return table | {key: os.path.join(home, local_path(text)) for key, text in paths.items()}
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from error
 
 
 def _film(table: dict[str, Any], home: Path, where: str) -> JobFilm:
     _known(table, ("output", "at", "pick", *FilmOptions.__struct_fields__), where)
-    table = _located({"output": "gifs"} | table, home)
+    table = _located({"output": "gifs"} | table, home, where)
     choice: dict[str, Any] = {key: table[key] for key in ("at", "pick") if key in table}
     parse(Options, choice, where)
     options = parse(FilmOptions, _without(table, "output", "at", "pick"), where)
@@ -156,13 +148,13 @@ def _run(
     # In a run's table, `seed` is the training seed, as it is in a pattern.
     own = {
         PLACEHOLDERS.get(key, key): value
-        for key, value in _located(table, home).items()
+        for key, value in _located(table, home, where).items()
         if key != "source"
     }
     check_fields(scoring_options(shared | own | overrides, False, where).set, f"{where}: set")
     work = []
     try:
-        for captured, paths in _matches(source, home).items():
+        for captured, paths in match_pattern(source, home).items():
             options = scoring_options(shared | dict(captured) | own | overrides, False)
             files = (
                 paths
@@ -195,66 +187,3 @@ def _unseeded(series: Series, captured: dict[str, str]) -> Series:
     ):
         return series
     return replace(series, pattern=Path(first.path).stem, checkpoints=(replace(first, step=None),))
-
-
-def _matches(source: str, home: Path) -> dict[tuple[tuple[str, str], ...], list[str]]:
-    """The paths that fit a pattern, by the values of its placeholders."""
-    if source == RANDOM or source.startswith("hf://"):
-        return {(): [source]}
-    pieces = re.split(
-        r"(\{[^{}/]*\}|\*\*/?|\*|\?|\[[^\]/]+\])",
-        os.path.normpath(_local(source)).replace(os.sep, "/"),
-    )
-    for name in (piece[1:-1] for piece in pieces[1::2] if piece[0] == "{"):
-        if name not in PLACEHOLDERS:
-            raise UsageError(
-                f"source has an unknown placeholder {{{name}}}. Use {{algorithm}}, {{game}}, "
-                f"{{seed}} or *."
-            )
-    wild = re.sub(r"(?:\*?\{[a-z]+\}\*?)+", "*", "".join(pieces))
-    # In dqn_space_invaders only a known game's name can tell where the algorithm ends.
-    games = "|".join(
-        name.replace("_", "[-_]?")
-        for name in sorted([*minimal_actions(), *VECTOR_ACTIONS], key=len, reverse=True)
-    )
-    strict = {
-        "game": rf"(?i:(?:ALE[-_])?(?:{games})(?:NoFrameskip|Deterministic)?(?:-v[0-9])?)",
-        "seed": "[0-9]+",
-    }
-    patterns = [_regex(pieces, strict), _regex(pieces, {})]
-    found: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
-    # A link such as `latest` must not make a second run of the folder that it points to.
-    paths = sorted(
-        glob.glob(wild, root_dir=home, recursive=True), key=lambda p: ((home / p).is_symlink(), p)
-    )
-    real = {(home / path).resolve() for path in paths if not (home / path).is_symlink()}
-    for path in (
-        p for p in paths if not ((home / p).is_symlink() and (home / p).resolve() in real)
-    ):
-        if match := next(
-            filter(None, (pattern.fullmatch(path.replace(os.sep, "/")) for pattern in patterns)),
-            None,
-        ):
-            captured = tuple(
-                (PLACEHOLDERS[name], value) for name, value in match.groupdict().items()
-            )
-            found[captured].append(os.path.normpath(home / path))
-    return found
-
-
-def _regex(pieces: list[str], narrow: dict[str, str]) -> re.Pattern[str]:
-    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*?"}
-    text = ""
-    for i, piece in enumerate(pieces):
-        name = piece[1:-1]
-        if i % 2 == 0:
-            text += re.escape(piece)
-        elif piece[0] != "{":
-            text += wildcards.get(piece, "[^/]")
-        else:
-            text += (
-                f"(?P={name})"
-                if f"(?P<{name}>" in text
-                else f"(?P<{name}>{narrow.get(name, '[^/]+?')})"
-            )
-    return re.compile(text + "/?")

@@ -28,7 +28,8 @@ from evalviz.report.runs import Curve
 from evalviz.report.study import Study, compare
 from evalviz.report.tables import tables, write_tables
 from evalviz.results.diagnosis import read_diagnoses
-from evalviz.results.runs import StoredRun, merge_into, read_runs
+from evalviz.results.merging import merge_into
+from evalviz.results.runs import StoredRun, read_runs
 from evalviz.results.store import DEFAULT_STORE, Store
 from evalviz.results.summary import summarise, to_json
 

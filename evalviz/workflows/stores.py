@@ -10,7 +10,8 @@ import msgspec
 from evalviz.core.errors import UsageError
 from evalviz.core.files import atomic, check_writable
 from evalviz.core.text import csv_cell
-from evalviz.results.runs import EXPORT_COLUMNS, episode_rows, merge_into
+from evalviz.results.export import EXPORT_COLUMNS, episode_rows
+from evalviz.results.merging import merge_into
 from evalviz.results.store import Store
 
 

@@ -1,0 +1,96 @@
+"""Where a data set goes and in which format, checked before anything is written."""
+
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from evalviz.core.errors import EvalvizError, UsageError, require
+from evalviz.core.files import atomic, check_new, check_writable
+from evalviz.datasets.exports import WRITERS, Episodes, check_memory, write_minari
+from evalviz.datasets.trajectory import Layout, Trajectory
+
+BY_EXTENSION = {".pth": "cail", ".pt": "cail", ".npz": "mbrl", ".jsonl": "jsonl", ".csv": "csv"}
+FOREIGN = (".json", ".h5", ".hdf5", ".pkl", ".npy", ".parquet", ".zip", ".sqlite")
+MINARI_FILES = {"data", "data/main_data.hdf5", "data/metadata.json"}
+
+
+@dataclass
+class Target:
+    path: Path
+    format: str
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def checked(cls, output: str | Path, format: str | None, force: bool) -> "Target":
+        """Minari names its folders like `pong-v0`. Any unknown extension means our own format."""
+        path = Path(output)
+        minari = re.search(r"-v[0-9]+$", path.name)
+        folder = str(output).endswith(("/", os.sep)) and not minari and format != "minari"
+        if folder or (not format and path.suffix.lower() in FOREIGN):
+            raise UsageError(
+                f"{output}: name a file ending in .evd, {', '.join(BY_EXTENSION)}, "
+                "or give --format."
+            )
+        format = format or BY_EXTENSION.get(path.suffix.lower(), "minari" if minari else "evalviz")
+        if format == "minari":
+            require("minari", "minari")
+        if format != "minari" or not path.is_dir():
+            check_new(path, force)
+        elif inside := {file.relative_to(path).as_posix() for file in path.rglob("*")}:
+            if inside - MINARI_FILES or not force:
+                remedy = (
+                    "Name a new folder" if inside - MINARI_FILES else "Pass --force to replace it"
+                )
+                raise EvalvizError(f"{path}: is not empty. {remedy}.")
+            check_writable(path / "data" / "metadata.json")
+        return cls(path, format)
+
+    def write(self, layout: Layout, episodes: Episodes, most: int = 0) -> int:
+        """Returns the transitions written. `most` bounds them, so that size is checked at once."""
+        count = cut = 0
+
+        def counted() -> Iterator[Trajectory]:
+            nonlocal count, cut
+            for episode in episodes:
+                count += episode.about.steps
+                cut += episode.about.truncated
+                self._check_room(layout, count)
+                yield episode
+            if not count:
+                raise EvalvizError(
+                    f"{self.path}: would hold no transitions, so it was not written."
+                )
+
+        self._check_room(layout, most)
+        if self.format == "minari":
+            write_minari(self.path, layout, counted())
+        else:
+            with atomic(self.path) as partial:
+                WRITERS[self.format](partial, layout, counted())
+        if cut and self.format in ("cail", "mbrl-0.1"):
+            self.warnings.append(
+                f"{self.path}: its format has only `done`, "
+                f"so {cut} truncated episodes will read as finished."
+            )
+        return count
+
+    def _check_room(self, layout: Layout, transitions: int) -> None:
+        numbers = 2 * transitions * math.prod(layout.observation_shape)
+        if self.format in ("cail", "mbrl", "mbrl-0.1"):
+            check_memory(
+                self.path,
+                numbers * (4 if self.format == "cail" else np.dtype(layout.dtype).itemsize),
+            )
+        elif self.format in ("jsonl", "csv"):
+            folder = next(parent for parent in self.path.absolute().parents if parent.exists())
+            if numbers * 2 > shutil.disk_usage(folder).total:
+                raise EvalvizError(
+                    f"{self.path}: would take over {numbers * 2 / 1e9:,.1f} GB as text. "
+                    "Export fewer steps."
+                )

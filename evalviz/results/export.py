@@ -1,0 +1,55 @@
+"""A store's games as flat rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from evalviz.core.episode import Setup
+from evalviz.core.series import Checkpoint
+from evalviz.results.runs import StoredRun, read_runs
+from evalviz.results.store import OUTCOME_COLUMNS, Store
+
+EXPORT_COLUMNS = (
+    "run", "algorithm", "game", "train_seed", "path", "step", "unit", "agent_steps", "sha256",
+    "protocol", "sticky", "max_noops", "epsilon", "max_frames", "fire", "setup", "seed", "episode",
+    "score", "steps", "frames", "noops", "truncated", "stalled", "wrapped", "digest",
+)  # fmt: skip
+
+
+def episode_rows(store: Store) -> Iterator[tuple[Any, ...]]:
+    """Every scored game, once for each run that has its checkpoint, or with no run if none has."""
+    owners: dict[str, list[tuple[StoredRun, Checkpoint]]] = {}
+    for run in read_runs(store):
+        for point in run.points:
+            owners.setdefault(point.setup, []).append((run, point.checkpoint))
+    for key in dict.fromkeys(
+        [*owners, *(key for (key,) in store.query("SELECT key FROM setups ORDER BY key"))]
+    ):
+        for (body,) in store.query("SELECT body FROM setups WHERE key = ?", key):
+            setup = store.decode(body, Setup)
+            rules = setup.protocol.name, *msgspec.structs.astuple(setup.protocol), key
+            games = store.query(
+                f"SELECT {OUTCOME_COLUMNS} FROM episodes WHERE setup = ? ORDER BY seed, idx", key
+            )
+            labels: list[tuple[Any, ...]] = [
+                (
+                    r.name,
+                    r.algorithm,
+                    r.game.label,
+                    r.train_seed,
+                    c.path,
+                    c.step,
+                    c.unit,
+                    c.agent_steps,
+                )
+                for r, c in owners.get(key, [])
+            ] or [(None, None, setup.game.label, None, None, None, None, None)]
+            for label in labels:
+                for row in games:
+                    yield (
+                        *label,
+                        setup.weights,
+                        *rules,
+                        *msgspec.structs.astuple(store.outcome(row)),
+                    )

@@ -1,0 +1,42 @@
+"""Joins one store to another."""
+
+from typing import Any
+
+from evalviz.core.errors import EvalvizError
+from evalviz.results.runs import StoredRun, combine, read_runs, write_run
+from evalviz.results.store import Store
+
+
+def merge_into(target: Store, source: Store) -> int:
+    """Add what `source` holds, all or nothing, and return how many games were new."""
+    added = 0
+    with target.transaction() as db:
+        for row in source.rows("episodes"):
+            known = target.query(
+                "SELECT score, digest FROM episodes WHERE setup = ? AND seed = ? AND idx = ?",
+                *row[:3],
+            )
+            if known and known[0] != (row[3], row[10]):
+                raise EvalvizError(
+                    f"{source.path}: disagrees with {target.path} on a game that should repeat "
+                    f"(scores {row[3]:g} and {known[0][0]:g}). Score one again with --fresh."
+                )
+            if not known:
+                db.execute(f"INSERT INTO episodes VALUES ({','.join('?' * len(row))})", row)
+                added += 1
+        db.executemany("INSERT OR IGNORE INTO setups VALUES (?, ?)", source.rows("setups"))
+        # What one machine knows of a path says nothing about that path on another.
+        memos = (row for row in source.rows("memos") if row[0] != "hash")
+        db.executemany("INSERT OR IGNORE INTO memos VALUES (?, ?, ?)", memos)
+        # Shards may have read copies of one run, each in its own node's scratch folder.
+        runs = read_runs(target)
+        known_runs = {key: run for run in runs for key in (run.id, _essence(run))}
+        for run in read_runs(source):
+            other = known_runs.get(run.id) or known_runs.get(_essence(run), run)
+            db.execute("DELETE FROM runs WHERE id = ?", (other.id,))
+            write_run(target, combine(*sorted([other, run], key=lambda one: one.updated)))
+    return added
+
+
+def _essence(run: StoredRun) -> tuple[Any, ...]:
+    return run.algorithm, run.train_seed, run.points[-1].setup
