@@ -14,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ |= {
+    "OMP_NUM_THREADS": "1",  # tests run side by side, and idle threads would spin on their cores
+    "OPENBLAS_NUM_THREADS": "1",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -254,7 +254,8 @@ def test_a_mistake_is_reported_with_its_key_before_any_work(text, said):
     assert sorted(os.listdir()) == ["job.toml", "runs"]
 
 
-def test_workers_respect_affinity_and_use_one_thread():
+def test_workers_respect_affinity_and_use_one_thread(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:

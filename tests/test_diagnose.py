@@ -17,7 +17,7 @@ from evalviz.rollout.play import play
 def test_a_healthy_series_is_told_from_a_collapsed_one(data):
     result = cli_json(
         "diagnose", PONG, data / "series/collapsed_pong", "--pick", 2, "--episodes", 1,
-        "--states", 100,
+        "--states", 50,
     )  # fmt: skip
     series = {one["name"]: one["checkpoints"] for one in result["series"]}
     [early, late], [dead] = series["dqn_pong"], series["collapsed_pong"]

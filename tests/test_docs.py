@@ -149,9 +149,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 
 def test_behaviour_cloning_learns():
     output = subprocess.check_output(
-        [sys.executable, ROOT / "examples/behaviour_cloning.py", "3000"],
-        text=True,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        [sys.executable, ROOT / "examples/behaviour_cloning.py", "3000"], text=True
     )
     before, *_, after = map(float, re.findall(r"accuracy (\S+)", output))
     assert after > before

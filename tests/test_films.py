@@ -349,8 +349,8 @@ def peak(*arguments):
 
 
 def test_a_longer_film_holds_no_more_memory():
-    _, short, long = (peak(PONG_LAST, "--clip-steps", steps) for steps in (5, 100, 1000))
-    assert long - short < 50 * 210 * 160
+    _, short, long = (peak(PONG_LAST, "--clip-steps", steps) for steps in (5, 50, 500))
+    assert long - short < 25 * 210 * 160
 
 
 def test_bad_outputs_are_refused_before_any_play():

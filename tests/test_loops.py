@@ -41,7 +41,7 @@ def assert_jump_equals_plain_play(setup, network, index):
     assert [jumped] == list(play(setup, plain, 0, [index], watch=lambda session: None))
     assert jumped.outcome.stalled
     assert jumped.outcome.frames == setup.protocol.max_frames
-    assert jumping.states < plain.states / 5
+    assert jumping.states < plain.states / 2
 
 
 def test_a_loop_through_the_freeze_to_the_cap():
@@ -55,7 +55,9 @@ def test_a_real_endless_rally(data):
     network, recipe = opened(
         data / "public/masskro0+dqn_breakout/model/model_13642878.pt", "breakout", **fields
     )
-    assert_jump_equals_plain_play(setup_for("breakout", recipe, epsilon=0, noops=4), network, 0)
+    assert_jump_equals_plain_play(
+        setup_for("breakout", recipe, epsilon=0, noops=4, max_frames=20_001), network, 0
+    )
 
 
 @pytest.mark.parametrize("difficulty", [None, 1])

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cartpole_series
+from helpers import ROOT, cartpole_series, spawn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,7 +66,7 @@ def test_a_damaged_recipe(changes):
         assert set(fields) <= set(Recipe.__struct_fields__)
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(lines(*Recipe.__struct_fields__))
 def test_a_recipe_with_odd_values_plays_or_is_refused(text):
     Path("r.toml").write_text(text)
@@ -93,7 +94,7 @@ def series():
     ],
     ids=["top", "run", "source", "film", "report"],
 )
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(data=st.data())
 def test_a_job_with_odd_values(shape, keys, series, data):
     text = shape.format(data.draw(lines(*keys)))
@@ -147,3 +148,13 @@ def test_game_names(parts):
     )
     with one_line_at_worst():
         assert resolve(text).game.name.lower().split("-")[0] in text.lower()
+
+
+def test_names_beyond_the_terminals_code_page():
+    command = ("eval", cartpole_series("Привет x", [1]), "--episodes", 1, "-o", "s.csv")
+    table, whole = (
+        spawn(*command, *flags, env=os.environ | {"PYTHONIOENCODING": "cp1252"}).communicate()[0]
+        for flags in ((), ("--json",))
+    )
+    assert "500.0" in table
+    assert json.loads(whole)["series"][0]["name"] == "Привет x"

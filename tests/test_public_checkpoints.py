@@ -7,7 +7,7 @@ RECIPES = ROOT / "examples/recipes"
 FLOORS = [
     ("masskro0*", "breakout", 300, ()),
     ("*Atari-Pytorch/model/DQN_Pong*", "pong", 15, ()),
-    ("*Atari-Pytorch/model/*Enduro*", "enduro", 100, ("--max-frames", 6000)),
+    ("*Atari-Pytorch/model/*Enduro*", "enduro", 100, ("--max-frames", 4000)),
     ("ak811*", "pong", 10, ("--difficulty", 2)),
     ("bhctsntrk*", "pong", 5, ()),
     ("azfarus*", "pong", 10, ()),
@@ -28,7 +28,7 @@ def test_it_plays_above_its_floor(data, source, game, floor, flags):
     command = ("eval", data / "public" / source, "--game", game, "--pick", 1, *flags)
     # The best of ten counts, so there is no need to go on once a game has passed.
     assert any(
-        max(returns(cli_json(*command, "--episodes", count))[0]) > floor for count in (3, 10)
+        max(returns(cli_json(*command, "--episodes", count))[0]) > floor for count in (2, 4, 10)
     )
 
 

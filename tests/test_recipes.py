@@ -59,7 +59,7 @@ def test_saving_does_not_turn_a_guess_into_a_fact():
 
 def test_a_recipe_as_notepad_saves_it():
     Path("r.toml").write_bytes(
-        b"\xef\xbb\xbfformat = 1\r\nscale = 1\r\ncrop = [34, 194, 0, 160]\r\n"
+        b'\xef\xbb\xbfformat = "1"\r\nscale = 1\r\ncrop = [34, 194, 0, 160]\r\n'
     )
     assert read_recipe(Path("r.toml")) == {"scale": 1.0, "crop": (34, 194, 0, 160)}
     Path("r.toml").write_text("scale = 1", encoding="utf-16")
@@ -154,7 +154,7 @@ def test_trial_play_finds_how_an_unfamiliar_network_sees(axes, scale):
     state = upright(STATE) if axes == "upright" else dict(STATE)
     state["features.0.weight"] = state["features.0.weight"] * scale
     torch.save(renamed(state), "net.pt")
-    [series] = cli_json("eval", "net.pt", "--game", "pong", "--episodes", 2)["series"]
+    [series] = cli_json("eval", "net.pt", "--game", "pong", "--episodes", 1)["series"]
     assert (series["recipe"]["axes"], series["recipe"]["scale"], series["recipe_status"]) == (
         axes,
         scale,

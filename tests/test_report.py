@@ -113,7 +113,7 @@ def test_games_without_a_baseline_or_a_run_are_listed_not_zero():
     assert study["excluded"]["tetris"].startswith("no human baseline")
     assert all(
         word in Path("report/aggregates.md").read_text()
-        for word in ("dqn_zoo", "tetris", "final checkpoint")
+        for word in (r"dqn\_zoo", "tetris", "final checkpoint")
     )
 
 
@@ -194,6 +194,7 @@ def test_a_table_as_spreadsheets_save_it(text):
     [
         (CLEAN + "dqn,boxing,1,\n", "row 4 has no score"),
         (CLEAN + "dqn,boxing,1,nan\n", "row 4: the score 'nan'"),
+        (CLEAN + "dqn,boxing,1,12 5\n", "row 4: the score '12 5'"),
         (CLEAN + "dqn,boxing,1,12,5\n", "row 4 has more cells"),
         (CLEAN + "dqn,Pong,1,4\n", "row 4 repeats"),
         (CLEAN + 'dqn,boxing,1,"12,5"\n', "row 4 has a decimal comma"),
@@ -213,6 +214,18 @@ def test_odd_rows_give_scores_or_one_line(text):
         assert all(np.isfinite(row[3]) for row in read(CLEAN + text))
     except EvalvizError as error:
         assert "\n" not in str(error)
+
+
+def test_an_accent_is_one_letter_however_it_was_typed():
+    rows = read("algorithm,game,seed,score\nmod\u00e8le,pong,1,2\nmode\u0300le,pong,2,3\n")
+    assert [algorithm for algorithm, *_ in rows] == ["mod\u00e8le"] * 2
+
+
+def test_names_that_look_alike_are_doubted():
+    names = ("double-dqn", "Double DQN.", "lr0.1", "lr01", "dqn+", "dqn")
+    study = cli_json("report", table(*((name, "CartPole-v1", 1, 2) for name in names)))
+    [doubt] = [warning for warning in study["warnings"] if "punctuation" in warning]
+    assert doubt.endswith(": 'Double DQN.' and 'double-dqn'.")
 
 
 def test_mbrl_lib_folders_load_as_curves():

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import signal
 import sys
 from typing import Any
@@ -60,6 +61,8 @@ def main() -> None:
     the word `random`. To see it work, run: evalviz demo
     """
     atexit.register(gc.freeze)  # or a last collection would add a sixth of a second
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a run's name may not fit a Windows code page
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 for _command in (

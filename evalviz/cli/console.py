@@ -152,7 +152,7 @@ def remarks(
 
 def show(result: "Result", as_json: bool) -> None:
     if as_json:
-        click.echo(result.to_json(), nl=False)
+        print_json(result)
     else:
         for series in result.series:
             score_table(series)
@@ -168,4 +168,4 @@ def conclude(result: "Result", as_json: bool) -> None:
 def print_json(value: object) -> None:
     from evalviz.results.summary import to_json
 
-    click.echo(to_json(value), nl=False)
+    click.echo(to_json(value).encode(), nl=False)  # JSON is UTF-8 whatever the terminal is

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from evalviz.core.errors import UsageError
-from evalviz.core.settings import convert, read_toml
+from evalviz.core.settings import check_format, convert, read_toml
 
 RECIPE_FORMAT = 1
 RECIPE_FILE = "evalviz.toml"
@@ -117,10 +117,7 @@ def applicable(recipe: Recipe) -> Fields:
 def check_fields(values: Mapping[str, Any], where: str) -> Fields:
     """Some recipe fields, checked and converted to their types."""
     values = dict(values)
-    if values.pop("format", RECIPE_FORMAT) != RECIPE_FORMAT:
-        raise UsageError(
-            f"{where}: this evalviz reads recipes of format = {RECIPE_FORMAT}. Upgrade evalviz."
-        )
+    check_format(values.pop("format", RECIPE_FORMAT), RECIPE_FORMAT, where)
     recipe = convert(values, Recipe, where)
     return {name: getattr(recipe, name) for name in values}
 

@@ -22,8 +22,16 @@ def read_toml(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path}: is not valid TOML: {one_line(error)}. "
-            "Text needs straight quotes, and paths forward slashes."
+            "Use straight quotes, ordinary spaces, and forward slashes in paths."
         ) from error
+
+
+def check_format(stated: object, known: int, where: str) -> None:
+    if str(stated) != str(known):
+        raise UsageError(
+            f"{where}: has format = {stated!r:.40}, and this evalviz reads format = {known}. "
+            "Upgrade evalviz."
+        )
 
 
 def convert(values: Mapping[str, Any], kind: type[T], where: str) -> T:

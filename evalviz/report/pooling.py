@@ -1,8 +1,10 @@
 """Which runs may be pooled as seeds of one algorithm, and what to doubt about those that are."""
 
 import math
+import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from evalviz.core.errors import EvalvizError
 from evalviz.core.text import listing, natural
@@ -84,6 +86,14 @@ def _tell_apart(curves: Sequence[Curve]) -> list[str]:
     return [f"Paths tell these apart: {listing(sorted(set(renamed)))}. {advice}"] if renamed else []
 
 
+def _lookalikes(names: Iterable[str]) -> list[str]:
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        spellings[re.sub(r"[-_ ]|\.(?![0-9])", "", plain)].append(repr(name))
+    return [" and ".join(group) for group in spellings.values() if len(group) > 1]
+
+
 def pooling_doubts(
     curves: Sequence[Curve],
     runs: dict[str, dict[str, list[Curve]]],
@@ -98,6 +108,10 @@ def pooling_doubts(
         for name, own in runs.items()
     }
     checks = {
+        "Names that differ only in case or punctuation were kept apart; spell them alike to pool": [
+            *_lookalikes(runs),
+            *_lookalikes(curve.game for curve in curves),
+        ],
         "One training seed gives no interval, and makes any interval across games too narrow": [
             key for key, group in groups.items() if len(group) == 1
         ],

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ REQUIRED = ("algorithm", "game", "seed", "score")
 SYNONYMS = {"steps": "step"}
 Rows = list[tuple[int, dict[str, str]]]
 _GROUPED = r"[1-9][0-9]{0,2}"
+# Spaces and the like may group thousands, or follow a sign. `12 5` stays, to be refused.
+_SPACING = re.compile(r"(?<=[0-9])[ '’_](?=[0-9]{3}(?![0-9]))|(?<=^[-+\u2212]) | (?=[kKmM]$)")
 
 
 def read_table(path: Path) -> list[Curve]:
@@ -72,7 +75,7 @@ def game_name(text: str) -> str:
 
 def read_rows(path: Path, required: tuple[str, ...]) -> tuple[str, Rows]:
     """The delimiter, and each row with its number. The header is the first with `required`."""
-    text = read_text(path, TABLE_LIMIT)
+    text = unicodedata.normalize("NFC", read_text(path, TABLE_LIMIT))
     nearest: list[str] = []
     for delimiter in ",;\t|":
         lines = _lines(path, text, delimiter)
@@ -126,9 +129,7 @@ def _body(
 
 def numbers(path: Path, rows: Rows, column: str, delimiter: str) -> list[float]:
     """A column's numbers. `1,234` is read only if other cells show what the comma means."""
-    cells = [
-        (line, re.sub(r"[ '’_]", "", row[column]).replace("\u2212", "-")) for line, row in rows
-    ]
+    cells = [(line, _SPACING.sub("", row[column]).replace("\u2212", "-")) for line, row in rows]
     shown = {mark: line for line, text in reversed(cells) if (mark := _decimal_mark(text))}
     if len(shown) > 1:
         raise EvalvizError(

@@ -12,7 +12,7 @@ from evalviz.core.episode import RANDOM
 from evalviz.core.errors import EvalvizError, UsageError, suggest
 from evalviz.core.recipe import check_fields
 from evalviz.core.series import Series
-from evalviz.core.settings import read_toml
+from evalviz.core.settings import check_format, read_toml
 from evalviz.evaluation.options import Options, parse
 from evalviz.evaluation.plan import find_series
 from evalviz.film.options import FilmOptions
@@ -52,10 +52,7 @@ def read_job(path: Path, overrides: dict[str, Any]) -> Job:
     _known(top, (*OWN_KEYS, *Options.__struct_fields__), where)
     top = _located({"store": Options().store, "output": "results"} | top, home, where)
     own = {key: top.pop(key) for key in OWN_KEYS if key in top}
-    if own.get("format", JOB_FORMAT) != JOB_FORMAT:
-        raise UsageError(
-            f"{where}: this evalviz reads jobs of format = {JOB_FORMAT}. Upgrade evalviz."
-        )
+    check_format(own.get("format", JOB_FORMAT), JOB_FORMAT, where)
     best = _typed(own, "best", bool, False, where)
     options = scoring_options(top | overrides, best, where)
     check_fields(options.set, f"{where}: set")
