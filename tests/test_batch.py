@@ -273,3 +273,12 @@ def test_workers_respect_affinity_and_use_one_thread(monkeypatch):
         )["played"]
         == 2
     )  # fmt: skip
+
+
+def test_a_runs_recipe_fields_add_to_the_jobs():
+    cartpole_series("run", [1])
+    Path("job.toml").write_text(
+        'episodes = 1\nset = {offset = 1}\n[[runs]]\nsource = "run"\nset = {scale = 2}'
+    )
+    recipe = cli_json("batch", "job.toml")["series"][0]["recipe"]
+    assert (recipe["offset"], recipe["scale"]) == (1, 2)

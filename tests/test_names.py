@@ -56,6 +56,11 @@ def test_the_surveyed_folder_listings(data):
         (["c/100/m.pt", "c/10000/m.pt", "c/best/m.pt"], [[100, 10_000, None]]),
         (["0/model.pt", "1/model.pt"], [[None], [None]]),
         (["step_20/model.pt", "step_100/model.pt"], [[20, 100]]),
+        (["double_dqn_1.pt", "double_dqn_final.pt", "dqn_final.pt"], [[1, None], [None]]),
+        (
+            ["m_0.1_1003.pt", "m_0.1_2010.pt", "m_0.01_1007.pt", "m_0.01_2020.pt"],
+            [[1003, 2010], [1007, 2020]],
+        ),
         (["dqn.pt", "rainbow.pt"], [[None], [None]]),
         (["ep5_reward-20.5.pt", "ep10_reward3.0.pt"], [[5, 10]]),
         (["m_2024-01-02_10-15-00.pt", "m_2024-01-02_09-15-00.pt"], [[None, None]]),
@@ -119,7 +124,8 @@ def test_a_unit_is_shown_only_when_known():
     assert progress("--unit", "steps") == (250_000, "steps", 250_000)
     assert progress("--unit", "frames") == (250_000, "frames", 62_500)
     assert Checkpoint(path="", step=250_000, unit="steps").label == "250k steps"
-    assert Checkpoint(path="", step=1_001_275).label == "1,001,275"
+    labels = [Checkpoint(path="", step=step).label for step in (1_001_275, 20_140, 1_250_000)]
+    assert labels == ["1,001,275", "20,140", "1.25M"]
 
 
 def test_choosing_checkpoints():

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -316,3 +317,9 @@ def test_another_version_of_an_environment_is_said():
     for name, said in (("CartPole-v9", True), ("CartPole-v1", False), ("cartpole", False)):
         warnings = cli_json("inspect", "net.pt", "--game", name)["warnings"]
         assert any("played as CartPole-v1, not" in warning for warning in warnings) == said
+
+
+def test_a_version_in_the_path_outranks_a_bare_name():
+    Path("CartPole-v0").mkdir()
+    torch.save(balancer(1).state_dict(), "CartPole-v0/cartpole_9.pt")
+    assert returns(cli_json("eval", "CartPole-v0", "--no-trial", "--episodes", 1)) == [[200]]

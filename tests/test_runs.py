@@ -37,6 +37,11 @@ def seeds(*inputs):
     }
 
 
+def final_scores():
+    algorithms = cli_json("report")["algorithms"].values()
+    return [algorithm["games"]["CartPole-v1"]["mean"] for algorithm in algorithms]
+
+
 def test_seeds_that_are_single_files_stay_apart():
     save("r/dqn_1.pt", "r/dqn_2.pt")
     Path("job.toml").write_text(
@@ -87,6 +92,12 @@ def test_a_run_that_grows_or_is_trained_afresh_stays_one():
             {"dqn_per": 2, "dqn_uniform": 1},
         ),
         (["r/per/seed1/saves/m_9.pt", "r/soft/seed2/saves/m_9.pt"], {"per": 1, "soft": 1}),
+        (
+            ["r/dqn_n100000/seed1/m_9.pt", "r/dqn_n1000000/seed2/m_9.pt"],
+            {"dqn_n100000": 1, "dqn_n1000000": 1},
+        ),
+        (["r/dqn/batch/32/m_9.pt", "r/dqn/batch/64/m_9.pt"], {"dqn_batch32": 1, "dqn_batch64": 1}),
+        (["r/dqn/20240101-100000/m_9.pt", "r/dqn/4711081/m_9.pt"], {"dqn": 2}),
         (["r/lr3/dqn/seed1/m_9.pt", "r/lr4/dqn/seed2/m_9.pt"], {"dqn_lr3": 1, "dqn_lr4": 1}),
         (["r/dqn/2024-01-01_10-00-00/m_9.pt", "r/dqn/2024-01-02_11-00-00/m_9.pt"], {"dqn": 2}),
     ],
@@ -150,3 +161,56 @@ def test_a_report_leaves_no_table_of_an_earlier_study():
         cli("report", "s.csv")
         Path("report/notes.md").touch()
     assert sorted(path.stem for path in Path("report").glob("*.md")) == ["notes", "per_game"]
+
+
+def test_a_film_of_a_reused_folder_leaves_its_named_runs():
+    for skill, seed in ((0, 1), (0.5, 2), (1, 3)):
+        save("run/m_9.pt", skill=skill)
+        cli(*EVAL, "run", "--algorithm", "mine", "--train-seed", seed)
+    cli("render", *EVAL[1:-2], "run", "--clip-steps", 2)
+    assert seeds() == {"mine": 3}
+
+
+def test_a_film_through_the_users_own_code_leaves_a_study():
+    Path("mine.py").write_text("def see(vector):\n    return -vector")
+    cli(*EVAL, cartpole_series("run", [1]))
+    cli("render", "run", "--episodes", 1, "--clip-steps", 2, "--observe", "mine.py:see")
+    assert final_scores() == [500]
+
+
+@pytest.mark.parametrize(
+    ("later", "steps"), [((1007, 2014), [1007, 2014]), ((3007,), [1023, 2051, 3007])]
+)
+def test_deleted_files_stay_in_a_run_only_if_it_went_on_from_them(later, steps):
+    save("run/m_1023.pt", "run/m_2051.pt", skill=1)
+    cli(*EVAL, "run")
+    shutil.rmtree("run")
+    save(*(f"run/m_{step}.pt" for step in later))
+    warnings = cli_json(*EVAL, "run")["warnings"]
+    assert [[step for step, _ in points] for *_, points in stored()] == [steps]
+    assert any("afresh" in warning for warning in warnings) == (steps[0] != 1023)
+    assert final_scores()[0] < 200
+
+
+def test_each_name_is_kept_until_it_is_given_again():
+    cli(*EVAL, cartpole_series("run", [0]), "--algorithm", "mine")
+    cli(*EVAL, "run", "--train-seed", 3)
+    cli(*EVAL, "run")
+    assert [names for *names, _ in stored()] == [["mine", "3"]]
+
+
+def test_two_trainings_at_one_path_survive_a_merge():
+    for skill in (0, 1):
+        save("dqn/m_9.pt", skill=skill)
+        cli(*EVAL, "dqn", "--store", f"{skill}.sqlite")
+    for _ in range(2):
+        cli("merge", "0.sqlite", "1.sqlite")
+        assert seeds() == seeds("0.sqlite", "1.sqlite") == {"dqn": 2}
+
+
+def test_runs_scored_apart_keep_their_own_outputs_or_say_so():
+    for i, folder in enumerate(("a/cartpole/seed0", "b/cartpole/seed0", "a/run", "b/run")):
+        result = cli_json("eval", cartpole_series(folder, [1], i), "--episodes", 1)
+        assert any("replaced the outputs of a" in w for w in result["warnings"]) == (i == 3)
+    assert len(list(Path("results").glob("*.json"))) == 3
+    assert not cli_json("eval", "b/run", "--episodes", 1)["warnings"]

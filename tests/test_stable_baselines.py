@@ -12,7 +12,7 @@ import torch
 from helpers import assert_same_q, cli, cli_json, opened, refusal, screens
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common import callbacks, env_util, monitor, vec_env
+from stable_baselines3.common import callbacks, env_util, monitor, torch_layers, vec_env
 
 import evalviz
 
@@ -66,10 +66,8 @@ def test_a_training_folder_plays_without_stable_baselines_or_its_pickles():
         (200, "steps", 2),
         (200, "steps", 2),
     ]
-    assert (series["train_seed"], series["recipe_status"]) == (
-        "1",
-        "settled",
-    )  # the Zoo's run number
+    assert series["train_seed"] == "1"  # the Zoo's run number
+    assert series["recipe_status"] == "settled"
     curve = cli_json("report", "dqn")["algorithms"]["dqn"]["curves"]["CartPole-v1"]
     assert curve["x"] == [100, 200]
     assert [e["point"] for e in curve["estimates"]] == pytest.approx(
@@ -137,3 +135,20 @@ def test_the_callback_unstacks_atari_frames():
     np.testing.assert_array_equal(dataset[:].observation, model.replay_buffer.observations[:200, 0])
     assert dataset.layout.frame_shape == (1, 84, 84)
     assert "200 transitions" in cli("data", "info", "train.evd").stdout
+
+
+class Squashing(torch_layers.BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh())
+
+
+def test_an_extractor_of_ones_own_and_a_normaliser_are_doubted():
+    env = vec_env.VecNormalize(env_util.make_vec_env("CartPole-v1"))
+    policy = {"features_extractor_class": Squashing}
+    DQN("MlpPolicy", env, buffer_size=1, policy_kwargs=policy).save("cartpole/m.zip")
+    env.save("cartpole/stats.pkl")
+    result = cli_json("inspect", "cartpole")
+    assert result["series"][0]["recipe_status"] == "unchecked"
+    assert "features extractor" in result["warnings"][0]
+    assert "VecNormalize" in result["warnings"][1]

@@ -2,13 +2,14 @@
 
 import hashlib
 import re
+from itertools import pairwise
 from posixpath import commonpath
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from evalviz.agents.layers import OWN_MODEL, Layers, group_layers
+from evalviz.agents.layers import OWN_MODEL, Layer, Layers, group_layers
 from evalviz.agents.modules import ACTIVATIONS, Module, module_fields
 from evalviz.agents.structure import IMPALA_STAGE, Structure, connect
 from evalviz.core.errors import BadFile, UsageError
@@ -40,6 +41,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     inputs: int = 0
     outputs: int = 0
     values: int = 0
+    norms: bool = False
     batchnorm: bool = False
     parameters: int = 0
     digest: str = ""
@@ -64,7 +66,11 @@ def assemble(data: bytes, recipe: Recipe) -> tuple[Weights, Layers, list[Structu
     weights = read_weights(data, recipe.network)
     with damage_reported():
         layers = group_layers(weights.tensors, recipe.bias == "required")
-        return weights, layers, [connect(member, recipe) for member in layers.members]
+        return (
+            weights,
+            layers,
+            [connect(member, recipe, weights.ordered) for member in layers.members],
+        )
 
 
 def read_facts(data: bytes, recipe: Recipe) -> Facts:
@@ -78,7 +84,9 @@ def read_facts(data: bytes, recipe: Recipe) -> Facts:
             for part in layer.parts.values():
                 digest.update(np.ascontiguousarray(part).data)
     with damage_reported():
-        fields = _head_fields(weights, layers, net) | _module_fields(weights, net)
+        fields = (
+            _head_fields(weights, layers, net) | _norm_order(net) | _module_fields(weights, net)
+        )
         fields |= _trainer_fields(weights.notes, bool(net.convs))
         return Facts(
             container=weights.kind,
@@ -91,6 +99,7 @@ def read_facts(data: bytes, recipe: Recipe) -> Facts:
             inputs=every[0].inputs,
             outputs=net.action[-1].outputs,
             values=net.value[-1].outputs if net.value else 0,
+            norms=any(layer.norm for layer in every),
             batchnorm=any(layer.norm and "running_mean" in layer.norm.parts for layer in every),
             parameters=len(members) * sum(p.size for layer in every for p in layer.parts.values()),
             digest=digest.hexdigest()[:16],
@@ -172,13 +181,46 @@ def _module_fields(weights: Weights, net: Structure) -> Fields:
     return module_fields(modules, net.impala)
 
 
-def _doubts(weights: Weights, layers: Layers, net: Structure) -> tuple[str, ...]:
-    wiring = (
-        "its names do not show which layers form the value stream. Check `evalviz inspect`, "
-        "and correct it with --set layers=... --set value_layers=..."
+def _gap(first: Layer | None, second: Layer | None) -> int | None:
+    """How far apart two layers of one Sequential are, which shows what can lie between them."""
+    if first and second:
+        (home, _, a), (other, _, b) = first.name.rpartition("."), second.name.rpartition(".")
+        if home == other and a.isdecimal() and b.isdecimal():
+            return int(b) - int(a)
+    return None
+
+
+def _norm_order(net: Structure) -> Fields:
+    after = any(
+        (_gap(layer, layer.norm), _gap(layer.norm, following)) == (2, 1)
+        for layer, following in pairwise([*net.convs, *net.dense])
     )
+    return {"norm_order": "after"} if after else {}
+
+
+def _doubts(weights: Weights, layers: Layers, net: Structure) -> tuple[str, ...]:
+    doubts = [*layers.warnings, *net.doubts]
+    gaps = {(a.name, b.name): _gap(a, b) for a, b in pairwise([*net.convs, *net.dense])}
+    if max(filter(None, gaps.values()), default=0) > 1:
+        doubts += [
+            f"its layers {first} and {second} seem to have no activation between them, "
+            f"but are played with one. {OWN_MODEL}"
+            for (first, second), gap in gaps.items()
+            if gap == 1
+        ]
+    if _own_extractor(weights.notes):
+        doubts.append(
+            "its features extractor is not one of Stable-Baselines3's, so its activations and "
+            "strides are guesses. Check them, and give them with --set."
+        )
     saved = (weights.notes.get("evalviz") or {}).get("doubt")
-    return (*layers.warnings, *[wiring] * net.doubtful, *([str(saved)] if saved else []))
+    return (*doubts, *([str(saved)] if saved else []))
+
+
+def _own_extractor(notes: dict[str, Any]) -> bool:
+    return "stable_baselines3." not in str(
+        notes.get("features_extractor_class", "stable_baselines3.")
+    )
 
 
 def _activation(name: str) -> str:
@@ -192,8 +234,8 @@ def _trainer_fields(notes: dict[str, Any], pixels: bool) -> Fields:
     """Settings that Stable-Baselines3 and d3rlpy save beside the weights."""
     fields: Fields = {}
     if "input_shape" in notes:
-        if "activation_fn" in notes:
-            fields["dense_activation"] = _activation(notes["activation_fn"])
+        if "activation_fn" in notes or _own_extractor(notes):
+            fields["dense_activation"] = _activation(notes.get("activation_fn", "relu"))
         if "n_quantiles" in notes:
             fields |= {"head": "quantile", "layout": "atoms_first"}
         if pixels:

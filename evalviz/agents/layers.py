@@ -17,6 +17,14 @@ _PARAMETER = re.compile(
 )
 _SUPPORT = re.compile(r"(?:.*\.)?_?(?:supports?|atoms|z_values|z_atoms|z)")
 _FRACTIONS = re.compile(r"(?:.*\.)?_?(?:tau_hats?|taus?|cumulative_density)")
+NORMALISER_WORDS = frozenset((
+    "mean", "std", "var", "rms", "scale", "scaler", "shift", "offset", "low", "high", "norm",
+    "normalizer", "normaliser",
+))  # fmt: skip
+LOG_WORDS = frozenset((
+    "reward", "rewards", "return", "returns", "ret", "score", "scores", "loss", "losses", "best",
+    "episode", "history", "grad", "noise",
+))  # fmt: skip
 ONLINE_WORDS = frozenset(["online", "policy", "main", "eval", "local", "current", "train"])
 
 
@@ -60,7 +68,8 @@ class Layers:
 
 def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
     grouped: dict[str, Layer] = {}
-    support, fractions, unused = None, False, []
+    support, fractions = None, False
+    unused: dict[str, int] = {}
     for name, tensor in tensors.items():
         if re.search(r"weight_(ih|hh)", name):
             raise BadFile(f"is a recurrent network ({name}), which evalviz does not play.")
@@ -73,21 +82,47 @@ def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
             support = tensor.ravel()
         elif _FRACTIONS.fullmatch(name):
             fractions = True
-        elif tensor.size > 1:
-            unused.append(name)
-
-    layers = _complete(list(grouped.values()))
-    members, warnings = _copies(layers)
+        else:
+            unused[name] = tensor.size
+    members, warnings = _copies(_complete(list(grouped.values())))
     members = [_attach_norms(member) for member in members]
     if bias_required:
         _check_biases(members[0])
-    home = members[0][0].name.partition(".")[0] + "."
-    whole = len({layer.name.partition(".")[0] for layer in members[0]}) > 1
-    if unused := [name for name in unused if whole or name.startswith(home)]:
-        warnings.append(
-            f"tensors that play no part here: {listing(unused)}. If they should: {OWN_MODEL}"
-        )
+    warnings += unused_tensors(_suspects(unused, members[0]), OWN_MODEL)
     return Layers(members, support, fractions, warnings)
+
+
+def _suspects(sizes: dict[str, int], layers: list[Layer]) -> list[str]:
+    """Bundles also keep logs beside the network. What could normalise its input is not one."""
+    homes = {layer.name.partition(".")[0] for layer in layers}
+    width = layers[0].inputs
+
+    def suspect(name: str, size: int) -> bool:
+        said = set(words(name))
+        inside = len(homes) > 1 or name.partition(".")[0] in homes
+        normalises = bool(said & NORMALISER_WORDS) or size == width
+        return (inside and size > 1) or (normalises and not said & LOG_WORDS)
+
+    return [name for name, size in sizes.items() if suspect(name, size)]
+
+
+def unused_tensors(names: list[str], remedy: str) -> list[str]:
+    return (
+        [f"tensors that play no part here: {listing(names)}. If they should: {remedy}"]
+        if names
+        else []
+    )
+
+
+def choose_online(prefixes: list[str]) -> tuple[str, list[str]]:
+    """Which of several copies of a network to play, and a warning if that is a guess."""
+    online = [p for p in prefixes if ONLINE_WORDS & set(words(p.rpartition(".")[2]))]
+    if len(prefixes) == 1 or len(online) == 1:
+        return (online or prefixes)[0], []
+    return prefixes[0], [
+        f"holds {len(prefixes)} networks ({listing(prefixes)}); {prefixes[0]} was taken to be the "
+        "online one. Choose with --set network=NAME."
+    ]
 
 
 def check_finite(name: str, tensor: np.ndarray) -> None:
@@ -147,16 +182,8 @@ def _copies(layers: list[Layer]) -> tuple[list[list[Layer]], list[str]]:
                 "Pick one with --set network=NAME."
             )
             return list(groups.values()), [] if "._encoder." in layers[0].name else [doubt]
-        online = [
-            prefix for prefix in groups if ONLINE_WORDS & set(words(prefix.rpartition(".")[2]))
-        ]
-        if len(online) == 1:
-            return [groups[online[0]]], []
-        first = next(iter(groups))
-        return [groups[first]], [
-            f"holds {len(groups)} networks ({listing(list(groups))}); {first} was taken to be the "
-            "online one. Choose with --set network=NAME."
-        ]
+        online, doubts = choose_online(list(groups))
+        return [groups[online]], doubts
     return [layers], []
 
 

@@ -63,5 +63,6 @@ def _opaque_facts(
         pixels=len(shape) == 3,
         inputs=shape[0],
         outputs=outputs.size,
+        warnings=tuple(network.warnings),
         **run_notes(notes, fields),
     )

@@ -1,6 +1,7 @@
 """What torch's stock layers say of themselves, whether live or read from a pickled module."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from evalviz.agents.layers import OWN_MODEL
@@ -32,6 +33,8 @@ class Module(NamedTuple):
 def module_fields(modules: Sequence[Module], pooled: bool) -> Fields:
     """`modules` come in their declared order. Max pooling is known only in a `pooled` network."""
     chains = {module.name for module in modules if module.kind == "Sequential"}
+    for chain in chains:
+        _check_activated([m for m in modules if m.name and m.name.rpartition(".")[0] == chain])
     fields: Fields = {}
     used: dict[str, set[str]] = {"Conv2d": set(), "Linear": set(), "": set()}
     follows, before = "", ""
@@ -64,6 +67,17 @@ def module_fields(modules: Sequence[Module], pooled: bool) -> Fields:
     return (
         fields | _geometry([m.settings for m in modules if m.kind == "Conv2d"]) | _activations(used)
     )
+
+
+def _check_activated(chain: list[Module]) -> None:
+    """A rebuilt network has an activation after every layer but the last."""
+    links = [m for m in chain if not m.kind.startswith((*NORMS, "Flatten", "Dropout", "Identity"))]
+    for first, second in pairwise(links):
+        if {first.kind, second.kind} <= {"Conv2d", "Linear"}:
+            raise BadFile(
+                f"has no activation between its layers {first.name} and {second.name}, "
+                f"which evalviz cannot rebuild. {OWN_MODEL}"
+            )
 
 
 def _geometry(convs: list[dict[str, Any]]) -> Fields:

@@ -9,7 +9,7 @@ import numpy as np
 
 from evalviz.agents import runtime
 from evalviz.agents.interpreter import softmax
-from evalviz.agents.layers import check_finite
+from evalviz.agents.layers import check_finite, choose_online, unused_tensors
 from evalviz.agents.network import Network
 from evalviz.core.code import Function
 from evalviz.core.errors import BadFile, one_line
@@ -22,6 +22,7 @@ class Opaque(Network):
 
     def __init__(self, recipe: Recipe, actions: int) -> None:
         self.recipe, self.actions = recipe, actions
+        self.warnings: list[str] = []
 
     @abstractmethod
     def outputs(self, states: np.ndarray, exact: bool = False) -> np.ndarray: ...
@@ -106,7 +107,18 @@ class ModuleNetwork(Opaque):
         }
         first = next(iter(wanted), "")
         prefixes = [name.removesuffix(first) for name in tensors if name.endswith(first)] or [""]
-        prefix = max(prefixes, key=lambda p: sum(p + name in tensors for name in wanted))
+        found = {p: sum(p + name in tensors for name in wanted) for p in prefixes}
+        fullest = {p.rstrip("."): p for p in prefixes if found[p] == max(found.values())}
+        online, self.warnings = choose_online(list(fullest))
+        prefix = fullest[online]
+        spare = [
+            name
+            for name in tensors
+            if name.startswith(prefix)
+            and name.removeprefix(prefix) not in wanted
+            and name.endswith(("weight", "bias", "mean", "std", "var"))
+        ]
+        self.warnings += unused_tensors(spare, f"Add them to {factory.name}().")
         for name, own in wanted.items():
             saved = tensors.get(prefix + name)
             if saved is None or saved.shape != own.shape:

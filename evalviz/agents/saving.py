@@ -12,7 +12,7 @@ import numpy as np
 
 from evalviz.agents.dialects import STANDARD
 from evalviz.agents.facts import SAVED_FORMAT, read_facts
-from evalviz.agents.fit import Evidence
+from evalviz.agents.fit import Evidence, games_that_fit
 from evalviz.agents.layers import OWN_MODEL
 from evalviz.agents.loading import load_network
 from evalviz.agents.modules import Module, module_fields
@@ -64,7 +64,7 @@ def save_checkpoint(
     path = Path(folder) / f"checkpoint_{int(step)}.safetensors"
     try:
         about["recipe"] = _layer_settings(model) | about["recipe"]
-        if game and recipe is not None and not isinstance(model, Mapping):
+        if recipe is not None and not isinstance(model, Mapping):
             _check_rebuild(model, save(tensors, {"evalviz": json.dumps(about)}), game)
     except EvalvizError as error:  # the weights are still worth saving, and training must go on
         about["doubt"] = f"the model that saved it {error}"
@@ -84,12 +84,15 @@ def _layer_settings(model: Any) -> Fields:
     return module_fields(modules, pooled=sum(m.kind == "Conv2d" for m in modules) >= 10)
 
 
-def _check_rebuild(model: Any, data: bytes, game: str) -> None:
+def _check_rebuild(model: Any, data: bytes, game: str | None) -> None:
     """Only running it shows what `forward` does. Scaling may be inside it or outside."""
     import torch
 
-    game_id = resolve(game)
     facts = read_facts(data, Recipe())
+    game = game or next(iter(games_that_fit(facts)), None)  # any that fits has the same network
+    if game is None:
+        raise BadFile("could not be compared with the network rebuilt from it. Pass game=.")
+    game_id = resolve(game)
     recipe = Evidence(facts, STANDARD, game_id, {}).recipe()[0]
     shape = recipe.state_shape if facts.pixels else (facts.inputs,)
     states = np.random.default_rng(0).random((4, *shape), np.float32) * (

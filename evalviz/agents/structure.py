@@ -1,18 +1,24 @@
 """Works out how layers connect: by their shapes first, and by their names only to break ties."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, permutations
 
 from evalviz.agents.layers import OWN_MODEL, Layer
 from evalviz.core.errors import BadFile
 from evalviz.core.recipe import Recipe
-from evalviz.core.text import listing, words
+from evalviz.core.text import listing, natural, words
 
 MAX_DENSE, MAX_SHUFFLED = 16, 6
 IMPALA_STAGE = 5
-EMBEDDING = re.compile(r"(?i)embed|phi|cos|tau")
+MAX_COSINES = 256
+COSINE_WORDS = frozenset(["cos", "cosine", "tau", "taus"])
+EMBEDDING_WORDS = COSINE_WORDS | {"embed", "embedding", "phi"}
+WIRING = (
+    "its names do not show {}. Check `evalviz inspect`, "
+    "and correct it with --set layers=... --set value_layers=..."
+)
 ACTOR_WORDS = frozenset(["actor", "critic", "pi", "vf", "logits"])
 VALUE_WORDS = frozenset(["v", "val", "value", "vlinear"])
 ADVANTAGE_WORDS = frozenset(["a", "adv", "advantage", "alinear", "q"])
@@ -27,7 +33,7 @@ class Structure:
     shared: list[Layer]
     action: list[Layer]
     value: list[Layer]
-    doubtful: bool = False
+    doubts: list[str]
     embedding: Layer | None = None
     embedded: Layer | None = None  # the layer whose input IQN's embedding multiplies
 
@@ -46,23 +52,27 @@ class Structure:
         return [*self.shared, *self.action]
 
 
-def connect(layers: list[Layer], recipe: Recipe) -> Structure:
-    convs = _chain([layer for layer in layers if layer.weight.ndim == 4])
+def connect(layers: list[Layer], recipe: Recipe, ordered: bool) -> Structure:
+    """`ordered` says that the file keeps its layers in the order they were declared."""
+    convs = _chain([layer for layer in layers if layer.weight.ndim == 4], ordered)
     dense = [layer for layer in layers if layer.weight.ndim == 2]
     if len(dense) > MAX_DENSE:
         raise BadFile(f"has {len(dense)} dense layers, over the limit of {MAX_DENSE}. {OWN_MODEL}")
     _refuse_actor_critic(dense)
-    embedding = _embedding(dense, convs)
+    embedding, doubts = _embedding(dense, convs, recipe.head == "implicit")
     dense = [layer for layer in dense if layer is not embedding]
     (shared, action, value), doubtful = (
-        (_named(dense, recipe), False) if recipe.layers else _streams(dense)
+        (_named(dense, recipe), False) if recipe.layers else _streams(dense, ordered)
     )
+    if doubtful:
+        unknown = "which layers form the value stream" if value else "the order of its layers"
+        doubts.append(WIRING.format(unknown))
     if value and "policy" in set(words(action[-1].name)) - set(words(value[-1].name)):
         _refuse_actor_critic(dense, certain=True)
     if value and shared and shared[-1].outputs == 2 * value[0].inputs:
         half, wide = value[0].inputs, shared.pop()  # PFRL's Rainbow halves one layer
         action, value = [wide.rows(slice(half)), *action], [wide.rows(slice(half, None)), *value]
-    structure = Structure(convs, shared, action, value, doubtful, embedding)
+    structure = Structure(convs, shared, action, value, doubts, embedding)
     if convs and structure.dense[0].inputs % convs[-1].outputs:
         raise BadFile(
             f"has a layer {structure.dense[0].name} that does not fit {convs[-1].name}. "
@@ -90,11 +100,20 @@ def _refuse_actor_critic(dense: list[Layer], certain: bool = False) -> None:
         )
 
 
-def _follows(chain: list[Layer]) -> bool:
+def _follows(chain: Sequence[Layer]) -> bool:
     return all(first.outputs == second.inputs for first, second in pairwise(chain))
 
 
-def _chain(convs: list[Layer]) -> list[Layer]:
+def _cohesion(chain: Sequence[Layer]) -> int:
+    """How many layers are followed by a later one of the same name, as `fc1` is by `fc2`."""
+    return sum(
+        re.sub("[0-9]", "", first.name) == re.sub("[0-9]", "", second.name)
+        and natural(first.name) < natural(second.name)
+        for first, second in pairwise(chain)
+    )
+
+
+def _chain(convs: list[Layer], ordered: bool) -> list[Layer]:
     orders = permutations(convs) if len(convs) <= MAX_SHUFFLED else iter([tuple(convs)])
     fitting = [list(order) for order in orders if _follows(list(order))]
     if not fitting:
@@ -103,20 +122,36 @@ def _chain(convs: list[Layer]) -> list[Layer]:
             f"has a layer {second.name} that does not fit {first.name}. "
             f"A layer may be missing. Otherwise: {OWN_MODEL}"
         )
-    return fitting[0]
+    return max(fitting, key=_cohesion) if fitting[0] != convs or not ordered else convs
 
 
-def _embedding(dense: list[Layer], convs: list[Layer]) -> Layer | None:
+def _embedding(
+    dense: list[Layer], convs: list[Layer], told: bool
+) -> tuple[Layer | None, list[str]]:
     """IQN's cosine layer: narrow in, and out as wide as the features that it multiplies."""
+    named = [layer for layer in dense if EMBEDDING_WORDS & set(words(layer.name))]
     for layer in dense:
-        feeds = any(other.inputs == layer.outputs for other in dense if other is not layer)
-        fed = any(other.outputs == layer.inputs for other in dense if other is not layer)
-        after_convs = convs and not fed and layer.inputs <= 256 and layer.outputs > 1024
-        named = EMBEDDING.search(layer.name) and layer.inputs >= 16
-        unlike_others = sum(bool(EMBEDDING.search(other.name)) for other in dense) == 1
-        if feeds and (after_convs or (named and unlike_others)):
-            return layer
-    return None
+        others = [other for other in dense if other is not layer]
+        if layer.inputs > MAX_COSINES or not any(o.inputs == layer.outputs for o in others):
+            continue
+        fed = any(other.outputs == layer.inputs for other in others)
+        if convs and not fed and layer.outputs > 1024:
+            return layer, []
+        if named != [layer] or layer.inputs < 16:
+            continue
+        # Encoders are called `embed` and `phi` too, so that alone does not break up a chain.
+        if (
+            told
+            or COSINE_WORDS & set(words(layer.name))
+            or not any(map(_valid, _deal(dense, ([], [], []))))
+        ):
+            return layer, []
+        if layer is not dense[0]:
+            return None, [
+                f"{layer.name} was taken for an ordinary layer. If it is IQN's cosine embedding: "
+                "--set head=implicit"
+            ]
+    return None, []
 
 
 def _embedded(structure: Structure, embedding: Layer) -> Layer:
@@ -149,9 +184,14 @@ def _named(dense: list[Layer], recipe: Recipe) -> Streams:
     return streams
 
 
-def _streams(dense: list[Layer]) -> tuple[Streams, bool]:
+def _streams(dense: list[Layer], ordered: bool) -> tuple[Streams, bool]:
     """The likeliest wiring, and whether another is just as likely."""
-    orders = permutations(dense) if len(dense) <= MAX_SHUFFLED else iter([tuple(dense)])
+    orders = list(permutations(dense)) if len(dense) <= MAX_SHUFFLED else [tuple(dense)]
+    chains = [order for order in orders if _follows(order) and order[-1].outputs > 1]
+    if chains and not (ordered and any(map(_valid, _deal(dense, ([], [], []))))):
+        best_order = max(chains, key=_cohesion)
+        rivals = sum(_cohesion(order) == _cohesion(best_order) for order in chains)
+        return ([], list(best_order), []), rivals > 1
     for order in orders:  # the file's own order comes first, and nearly always fits
         if found := list(filter(_valid, _deal(list(order), ([], [], [])))):
             # One chain where the shapes allow it, unless it would end in a single value.

@@ -83,9 +83,9 @@ def parse_size(text: str) -> int:
 
 
 def short_count(number: float) -> str:
-    """50000 as `50k`, but only where no digit is lost."""
+    """50000 as `50k`, but only where three digits say it exactly."""
     for size, suffix in ((10**6, "M"), (10**3, "k")):
-        if size <= abs(number) < size * 1000 and number % (size // 100) == 0:
+        if size <= abs(number) < size * 1000 and float(f"{number:.3g}") == number:
             return f"{number / size:g}{suffix}"
     return f"{number:,.0f}"
 

@@ -83,6 +83,8 @@ def _tweaks(evidence: Evidence, recipe: Recipe) -> list[Fields]:
         changes.append({"dense_activation": "leaky_relu"})
         if recipe.observation != "pixels":
             changes += [{"activation": kind} for kind in ("tanh", "elu")]
+    if evidence.facts.norms:
+        changes.append({"norm_order": "before" if recipe.norm_order == "after" else "after"})
     if evidence.facts.batchnorm:
         changes.append({"batchnorm": "running" if recipe.batchnorm == "batch" else "batch"})
     if recipe.observation != "vector" and not evidence.observed:

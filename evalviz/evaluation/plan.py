@@ -24,7 +24,7 @@ from evalviz.evaluation.run import Run
 from evalviz.evaluation.stages import choose, count_steps, with_progress
 from evalviz.evaluation.survey import Known, survey
 from evalviz.games import catalogue
-from evalviz.series.discover import discover
+from evalviz.series.discover import discover, is_normaliser
 from evalviz.series.identity import run_identity
 
 
@@ -187,11 +187,8 @@ def _duplicates(series: Series, known: Known) -> list[str]:
 
 
 def _normaliser(series: Series) -> list[str]:
-    saved = (
-        Path(series.folder).glob("*vecnormalize*.pkl"),
-        Path(series.folder).glob("*/vecnormalize.pkl"),
-    )
-    if not any(next(files, None) for files in saved):
+    files = (file for where in ("*.p*kl*", "*/*.p*kl*") for file in Path(series.folder).glob(where))
+    if not any(is_normaliser(str(file)) for file in files):
         return []
     return [
         "trained with VecNormalize, whose statistics are not applied. Apply them with --observe."

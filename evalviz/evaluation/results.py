@@ -36,10 +36,8 @@ def score(
     `study` says that the scores are the point, and not just a step towards a film.
     """
     # Runs are recorded first, so that the games of a job that is killed belong to one.
-    record_runs(
-        context.store,
-        [run.stored(run.warnings, scored=study) for run in runs if run.options.episodes],
-    )
+    planned = [run.stored(run.warnings, scored=study) for run in runs if run.options.episodes]
+    context.warnings += record_runs(context.store, planned)[1]
     fill(
         context, [(run, checkpoint, run.options.seed) for run in runs for checkpoint in run.chosen]
     )
@@ -50,7 +48,7 @@ def score(
         results.append(replace(result, best=winner))
         if run.options.episodes:
             stored.append(run.stored(result.warnings, point, study))
-    context.recorded.update(record_runs(context.store, stored))
+    context.recorded.update(record_runs(context.store, stored)[0])
     return results
 
 

@@ -37,23 +37,17 @@ def choose_game(series: Series, facts: Facts, options: Options) -> tuple[GameId,
     if not named and not in_path:
         raise NoGame(series, facts)
     first, *others = named + in_path
-    warnings = []
-    rivals = {family(other.game.name) for other in others} - {family(first.game.name)}
-    if rivals:
-        warnings.append(
-            f"played as {first.game.name}, but its file or path names {listing(sorted(rivals))}."
-        )
     # A bare `pong` says nothing of the version, so a full id for the same game still counts.
-    versions = [
-        g for g in (first, *others) if g.game == first.game and re.search(r"v\d$", g.spelling)
-    ]
-    chosen = (versions or [first])[0]
-    asked = [g.spelling for g in (first, *others) if re.search(r"-v\d+$", g.spelling)]
-    version = asked[0].rpartition("-v")[2] if asked else None
-    if version and not (first.game.atari or rivals or first.game.name.endswith(f"-v{version}")):
+    kin = [g for g in (first, *others) if family(g.game.name) == family(first.game.name)]
+    chosen = next((g for g in kin if re.search(r"v\d+$", g.spelling)), first)
+    name, warnings = chosen.game.name, []
+    if rivals := sorted({family(g.game.name) for g in others if g not in kin}):
+        warnings.append(f"played as {name}, but its file or path names {listing(rivals)}.")
+    version = re.search(r"-v\d+$", chosen.spelling)
+    if version and not chosen.game.atari and not name.endswith(version[0]):
         warnings.append(
-            f"played as {first.game.name}, not {asked[0]}. Versions can differ in their rules "
-            "and rewards, so scores may not compare with its training's."
+            f"played as {name}, not {chosen.spelling}, which is not installed. Versions can "
+            "differ in their rules and rewards."
         )
     return with_variant(chosen, options), warnings
 

@@ -16,7 +16,7 @@ from evalviz.core.series import Checkpoint, Series
 from evalviz.evaluation.options import Options
 from evalviz.evaluation.tasks import Agent
 from evalviz.games.catalogue import emulator_version
-from evalviz.results.runs import Point, StoredRun
+from evalviz.results.runs import NAMES, Point, StoredRun
 from evalviz.results.scores import REFERENCE, normalise
 from evalviz.results.summary import CheckpointResult, SeriesResult
 
@@ -112,11 +112,14 @@ class Run:
     def stored(
         self, warnings: Sequence[str] = (), best: Point | None = None, scored: bool = False
     ) -> StoredRun:
+        given = tuple(name for name in NAMES if getattr(self.options, name) is not None)
         return StoredRun(
             name=self.name,
             algorithm=self.algorithm,
             train_seed=self.train_seed,
-            named=self.options.algorithm is not None or self.options.train_seed is not None,
+            named=bool(given),
+            given=given,
+            code=self.code.digest,
             trail=self.trail,
             scored=scored,
             folder=os.path.abspath(self.series.folder),

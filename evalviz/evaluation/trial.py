@@ -23,7 +23,7 @@ from evalviz.evaluation.survey import memo_key
 from evalviz.evaluation.tasks import Agent, Failure, Play
 from evalviz.results.scores import spread
 
-TRIAL_VERSION = 1
+TRIAL_VERSION = 2
 # Games and steps a game.
 CHECK = (4, 500)
 FINAL = (4, 800)

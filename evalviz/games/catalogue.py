@@ -3,6 +3,7 @@
 import csv
 import functools
 import re
+import warnings
 from collections.abc import Iterator
 from importlib import metadata, resources
 from pathlib import Path
@@ -151,7 +152,10 @@ def make_env(name: str) -> Any:
     import gymnasium
 
     try:
-        return gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # an old version may be the one it trained on
+            return gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
     except (gymnasium.error.Error, ImportError) as error:
         raise EvalvizError(f"{name}: cannot be started: {one_line(error)}") from error
 

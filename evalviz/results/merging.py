@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalviz.core.errors import EvalvizError
-from evalviz.results.runs import StoredRun, combine, read_runs, write_run
+from evalviz.results.runs import StoredRun, combine, overwritten, read_runs, write_run
 from evalviz.results.store import Store
 
 
@@ -32,10 +34,31 @@ def merge_into(target: Store, source: Store) -> int:
         runs = read_runs(target)
         known_runs = {key: run for run in runs for key in (run.id, _essence(run))}
         for run in read_runs(source):
+            if run.id in known_runs and _rivals(known_runs[run.id], run):
+                run = _set_apart(run)
             other = known_runs.get(run.id) or known_runs.get(_essence(run), run)
             db.execute("DELETE FROM runs WHERE id = ?", (other.id,))
             write_run(target, combine(*sorted([other, run], key=lambda one: one.updated)))
     return added
+
+
+def _rivals(first: StoredRun, second: StoredRun) -> bool:
+    """Whether two runs at one path are two trainings, as in containers on different nodes."""
+    if first.weights & second.weights:
+        return any(checkpoint.step is not None for checkpoint in overwritten(first, second))
+    spans = [[step for step, _ in run.numbered] or [0] for run in (first, second)]
+    return max(map(min, spans)) <= min(map(max, spans))
+
+
+def _set_apart(run: StoredRun) -> StoredRun:
+    mark = run.points[-1].checkpoint.sha256[:8]
+    doubt = "another store has other weights at the same path, so they count as two runs."
+    return replace(
+        run,
+        name=f"{run.name}_{mark}",
+        pattern=f"{run.pattern} ({mark})",
+        warnings=(*run.warnings, doubt),
+    )
 
 
 def _essence(run: StoredRun) -> tuple[Any, ...]:

@@ -1,7 +1,9 @@
 """The runs that a store knows, and how each takes over from its earlier self."""
 
 import hashlib
+import math
 import os
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +13,8 @@ from evalviz.core.episode import Game
 from evalviz.core.protocol import Protocol
 from evalviz.core.series import Checkpoint
 from evalviz.results.store import Store
+
+NAMES = ("algorithm", "train_seed")
 
 
 class Point(msgspec.Struct, frozen=True):
@@ -23,8 +27,11 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
-    """`named` says that the user gave its algorithm or seed; if not the first, `trail` is what its
-    path says. `scored` says that `eval` or `batch` made it, rather than a film in passing."""
+    """`given` lists which of `NAMES` the user gave; early stores have only `named`, for either.
+
+    `trail` is what its path says, if its algorithm came from there. `scored` says that `eval` or
+    `batch` made it, rather than a film in passing. `code` is the hash of the user's own.
+    """
 
     name: str
     algorithm: str
@@ -41,12 +48,23 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
     points: tuple[Point, ...]
     best: Point | None = None
     scored: bool = False
+    given: tuple[str, ...] = ()
+    code: str = ""
     updated: float
 
     @property
     def id(self) -> str:
         parts = self.folder, self.pattern, self.game, self.protocol, self.algorithm, self.train_seed
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:24]
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The names that the user gave."""
+        return {name: getattr(self, name) for name in self.given or (NAMES if self.named else ())}
+
+    @property
+    def numbered(self) -> list[tuple[int, Checkpoint]]:
+        return [(c.step, c) for p in self.points if (c := p.checkpoint).step is not None]
 
     @property
     def weights(self) -> set[str]:
@@ -60,29 +78,42 @@ def read_runs(store: Store) -> list[StoredRun]:
     )
 
 
-def record_runs(store: Store, runs: list[StoredRun]) -> list[str]:
-    """Each takes over from itself at an earlier time. Returns their ids."""
+def record_runs(store: Store, runs: list[StoredRun]) -> tuple[list[str], list[str]]:
+    """Each takes over from itself at an earlier time. Returns their ids, and warnings."""
+    ids: list[str] = []
+    warnings: list[str] = []
     if not runs:
-        return []
-    ids, own = [], {run.id for run in runs}
+        return ids, warnings
     with store.transaction() as db:
         known = {old.id: old for old in read_runs(store)}
-        others = [
-            (old, not os.path.exists(old.folder)) for key, old in known.items() if key not in own
-        ]
+        own = {run.id for run in runs}
+        others = {key: old for key, old in known.items() if key not in own}
+        gone = {old.folder for old in others.values() if not os.path.exists(old.folder)}
         for run in runs:
             earlier = [
                 old
-                for old, gone in others
-                if (gone or old.folder == run.folder) and _continues(old, run, gone)
+                for old in others.values()
+                if (old.folder in gone or old.folder == run.folder)
+                and _continues(old, run, old.folder in gone)
             ]
-            others = [pair for pair in others if pair[0] not in earlier] if earlier else others
+            # Runs that the user named apart stay apart.
+            named = sorted((old for old in earlier if old.named), key=lambda old: old.updated)
+            earlier = [old for old in earlier if not old.named] + named[-1:]
             for old in [*filter(None, [known.get(run.id)]), *earlier]:
+                others.pop(old.id, None)
                 db.execute("DELETE FROM runs WHERE id = ?", (old.id,))
-                run = combine(old, run)
+                if not _trained_afresh(old, run):
+                    run = combine(old, run)
+                elif old.scored and not run.scored:
+                    run = old
+                elif old.scored:
+                    warnings.append(
+                        f"{run.name}: its folder has been trained into afresh, so it replaces the "
+                        "earlier run in reports. To keep such runs, give each a --train-seed."
+                    )
             write_run(store, run)
             ids.append(run.id)
-    return ids
+    return ids, warnings
 
 
 def _continues(old: StoredRun, new: StoredRun, moved: bool) -> bool:
@@ -90,20 +121,47 @@ def _continues(old: StoredRun, new: StoredRun, moved: bool) -> bool:
     if (old.game, old.protocol) != (new.game, new.protocol):
         return False
     same_files = old.points[-1].checkpoint.sha256 in new.weights
-    if (
-        old.named
-        and new.named
-        and (old.algorithm, old.train_seed) != (new.algorithm, new.train_seed)
-    ):
+    if any(old.stated.get(name, value) != value for name, value in new.stated.items()):
         return same_files and _same_recipe(old, new) and not moved
     if moved:
         return same_files
+    if old.pattern == new.pattern:
+        related = bool(old.weights & new.weights) or not overwritten(old, new)
+        return related and not _trained_afresh(old, new)
     names = [{os.path.basename(p.checkpoint.path) for p in run.points} for run in (old, new)]
-    return old.pattern == new.pattern or (same_files and names[0] <= names[1])
+    return same_files and names[0] <= names[1]
+
+
+def _spot(point: Point) -> tuple[str, int | None]:
+    return os.path.basename(point.checkpoint.path), point.checkpoint.step
+
+
+def overwritten(old: StoredRun, new: StoredRun) -> list[Checkpoint]:
+    """The files of `new` that hold other weights than they did in `old`."""
+    before = {_spot(point): point.checkpoint.sha256 for point in old.points}
+    return [
+        p.checkpoint
+        for p in new.points
+        if before.get(_spot(p), p.checkpoint.sha256) != p.checkpoint.sha256
+    ]
+
+
+def _trained_afresh(old: StoredRun, new: StoredRun) -> bool:
+    """A run that goes on may rewrite `latest.pt` and delete early files, but it never goes back."""
+    if any(checkpoint.step is not None for checkpoint in overwritten(old, new)):
+        return True
+    had, has = old.weights, new.weights
+    first = min((step for step, c in new.numbered if c.sha256 not in had), default=math.inf)
+    shared = max((step for step, c in new.numbered if c.sha256 in had), default=-1)
+    return any(
+        not any(Path(new.folder, *Path(c.path).parts[-depth:]).is_file() for depth in (1, 2))
+        for step, c in old.numbered
+        if c.sha256 not in has and step >= first and step > shared
+    )
 
 
 def _same_recipe(first: StoredRun, second: StoredRun) -> bool:
-    return msgspec.json.encode(first.recipe) == msgspec.json.encode(second.recipe)
+    return len({msgspec.json.encode((run.recipe, run.code)) for run in (first, second)}) == 1
 
 
 def write_run(store: Store, run: StoredRun) -> None:
@@ -114,27 +172,17 @@ def write_run(store: Store, run: StoredRun) -> None:
 
 def combine(old: StoredRun, new: StoredRun) -> StoredRun:
     """Keep the names that the user gave, and the points of `old` that still hold."""
-    if old.named and not new.named:
-        new = replace(
-            new, algorithm=old.algorithm, train_seed=old.train_seed, named=True, trail=old.trail
-        )
+    if kept := {name: value for name, value in old.stated.items() if name not in new.stated}:
+        trail = old.trail if "algorithm" in kept else new.trail
+        new = replace(new, **kept, named=True, given=(*kept, *new.stated), trail=trail)
     if not _same_recipe(old, new):  # trying a recipe out on a film must not alter a study
         return old if old.scored and not new.scored else new
-
-    def spot(point: Point) -> tuple[str, int | None]:
-        return os.path.basename(point.checkpoint.path), point.checkpoint.step
-
-    points = {spot(point): point for point in old.points}
+    points = {_spot(point): point for point in old.points}
     for point in new.points:
-        earlier = points.pop(spot(point), point)
-        if (
-            earlier.checkpoint.sha256 != point.checkpoint.sha256
-            and point.checkpoint.step is not None
-        ):
-            return new  # the folder has been trained into afresh
+        earlier = points.pop(_spot(point), point)
         if earlier.setup == point.setup and earlier.episodes > point.episodes:
             point = replace(earlier, checkpoint=point.checkpoint)
-        points[spot(point)] = point
+        points[_spot(point)] = point
     ordered = sorted(
         points.values(), key=lambda p: (p.checkpoint.step is None, p.checkpoint.step or 0)
     )

@@ -14,7 +14,7 @@ from evalviz.series.identity import name_series
 from evalviz.series.names import EXTENSIONS, group_series, stem
 
 MAX_FILES = 1_000_000
-NEVER = frozenset(["vecnormalize", "metrics"])
+NEVER = frozenset(["metrics"])
 COMPANIONS = frozenset((
     "target", "tgt", "optimizer", "optimiser", "optim", "opt", "replay", "buffer", "memory",
     "scheduler",
@@ -98,13 +98,27 @@ def _walk(root: str) -> Iterator[str]:
         yield from (os.path.join(folder, file) for file in files)
 
 
+def is_normaliser(path: str) -> bool:
+    """Whether it is Stable-Baselines3's VecNormalize, whose pickle opens with that class."""
+    if "vecnormalize" in os.path.basename(path).lower():
+        return True
+    if not path.lower().endswith((".pkl", ".pickle")) or not _readable(path):
+        return False
+    with open(path, "rb") as file:
+        return b"VecNormalize" in file.read(128)
+
+
+def _readable(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)
+
+
 def _is_candidate(path: str) -> bool:
     name = os.path.basename(path)
     if name.startswith(".") or name.lower().endswith(NOT_WEIGHTS) or NEVER & set(words(name)):
         return False
     if name.lower().endswith(EXTENSIONS):  # even if broken, so that it is reported
-        return os.path.isfile(path) or not os.path.exists(path)
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return not is_normaliser(path) and (os.path.isfile(path) or not os.path.exists(path))
+    if not _readable(path):
         return False
     with open(path, "rb") as file:
         return sniff(file.read(64)) is not None

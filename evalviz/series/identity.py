@@ -20,9 +20,17 @@ _SEED = re.compile(
     r"(?i)seed[-_=]?([0-9]{1,10})|^(?:run|s|version)?[-_]?([0-9]{1,4})$|__([0-9]{1,10})__"
     r"|(?<=-v[0-9])_([0-9]{1,4})$"
 )
+# Dates, Unix times, and folders named by a scheduler's job number.
 _TIME = re.compile(
     r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[-_T ][0-9]{2}(?:[-_:][0-9]{2}){1,2})?"
-    r"|[0-9]{6,}(?:[-_][0-9]{6})?|^[0-9]{2}-[0-9]{2}-[0-9]{2}$"
+    r"|(?<![0-9])(?:20[1-9][0-9][01][0-9][0-3][0-9](?:[-_T]?[0-9]{4}(?:[0-9]{2})?)?"
+    r"|[0-9]{6}[-_][0-9]{6}|1[4-9][0-9]{8})(?![0-9])"
+    r"|^[0-9]{2}-[0-9]{2}-[0-9]{2}$|^(?:job|slurm)?[-_]?[0-9]{5,}$"
+)
+# After one of these, a folder named by a number holds its value, as in batch_size/32.
+_SETTING = re.compile(
+    r"(?i)(?<![a-z])(size|batch|bs|buffer|capacity|n_?steps?|hidden|units|width|depth|layers|atoms"
+    r"|quantiles|freq|frequency|period|interval|update|stack|skip|envs|ratio)/(?=[0-9]+(?:/|$))"
 )
 _ALGORITHM = re.compile(
     r"(?<![a-z])(?:qr-?dqn|d3qn|d?dqn|double|duel(?:ing)?|prioriti[sz]ed?|noisy"
@@ -42,7 +50,8 @@ class Identity(NamedTuple):
 
 
 def run_identity(series: Series) -> Identity:
-    folders = Path(os.path.abspath(series.folder)).parts[1:][-DEPTH:]
+    path = "/".join(Path(os.path.abspath(series.folder)).parts[1:][-DEPTH:])
+    folders = _SETTING.sub(r"\1", path).split("/")
     seeds = [match for part in (*folders, series.pattern) if (match := _SEED.search(part))]
     seed = str(int(next(filter(None, seeds[-1].groups())))) if seeds else None
     telling = [rest for part in folders if (rest := _residue(part))]
@@ -84,9 +93,11 @@ def name_series(found: list[Series]) -> list[Series]:
         depth += 1
     named, taken = [], Counter[str]()
     for series, trail in zip(found, trails, strict=True):
-        # A folder such as `seed1` or `0` says too little alone.
-        vague = re.fullmatch(r"(?i)(seed|run|s)?[-_=]?[0-9]+", trail[-1])
-        name = "_".join(trail[-max(depth, 2 if vague else 1) :])
+        # A folder such as `seed1` or `0` says too little alone, or with only a game above it.
+        least = 1
+        if re.fullmatch(r"(?i)(seed|run|s)?[-_=]?[0-9]+", trail[-1]):
+            least = 2 if _residue("".join(trail[-2:-1])) else 3
+        name = "_".join(trail[-max(depth, least) :])
         taken[name.lower()] += 1
         count = taken[name.lower()]
         named.append(replace(series, name=name if count == 1 else f"{name}_{count}"))

@@ -219,7 +219,9 @@ def _runs(names: list[_Name]) -> list[Series]:
         apart += [
             i
             for i in varying
-            if i != step and meanings[i] in ("", "name") and _interleaved(columns[i], steps)
+            if i != step
+            and meanings[i] in ("", "name", "setting")
+            and _interleaved(columns[i], steps)
         ]
     keys = [
         tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names
@@ -267,6 +269,13 @@ def _interleaved(column: tuple[_Number, ...], steps: list[float]) -> bool:
 def _adopt_unnumbered(found: list[Series]) -> list[Series]:
     """`last.ckpt` and `model.pth` end the numbered series beside them; `other.pt` does not."""
     generic = SAVE_WORDS | {"best", "last", "latest", "final", "end", "policy", "weights", "net"}
+
+    def ends(own: set[str], host: Series) -> bool:
+        """A name that uses the series' words must use them all: `dqn` is not `double_dqn`."""
+        theirs, place = set(words(host.pattern)) - generic, set(words(host.folder))
+        telling = theirs - place - set(UNIT_LABELS)
+        return own <= theirs | place and (not own & theirs or telling <= own)
+
     numbered = [series for series in found if "*" in series.pattern]
     extra: dict[str, list[Checkpoint]] = defaultdict(list)
     alone = []
@@ -274,7 +283,7 @@ def _adopt_unnumbered(found: list[Series]) -> list[Series]:
         if "*" in series.pattern:
             continue
         own = set(words(series.pattern)) - generic
-        hosts = [host for host in numbered if own <= set(words(f"{host.pattern} {host.folder}"))]
+        hosts = [host for host in numbered if ends(own, host)]
         if len(hosts) == 1:
             extra[hosts[0].pattern] += series.checkpoints
         else:

@@ -31,14 +31,18 @@ class Weights:
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     modules: dict[str, Inert] = field(default_factory=dict)
-    onnx: bytes = b""
+
+    @property
+    def ordered(self) -> bool:
+        """safetensors sorts its names, so only files that we saved keep the declared order."""
+        return self.kind != "safetensors" or "evalviz" in self.notes
 
 
 def read_weights(data: bytes, network: str = "") -> Weights:
     """`network` is a key prefix that picks one network; without it, target copies are dropped."""
     container = open_container(data)
     if container.kind == "onnx":
-        return Weights("onnx", onnx=data)
+        return Weights("onnx")
     with damage_reported():
         return _collect(container, network)
 

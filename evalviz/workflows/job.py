@@ -148,6 +148,8 @@ def _run(
         for key, value in _located(table, home, where).items()
         if key != "source"
     }
+    if isinstance(own.get("set"), dict):
+        own["set"] = shared.get("set", {}) | own["set"]
     check_fields(scoring_options(shared | own | overrides, False, where).set, f"{where}: set")
     work = []
     try:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import msgspec
+
 from evalviz import __version__
 from evalviz.core.errors import EvalvizError, UsageError
 from evalviz.core.files import check_writable, write_text
@@ -63,7 +65,9 @@ def write_summary(
     """With nothing scored there is no curve."""
     scored = [run for run in series if run.checkpoints and run.checkpoints[0].returns]
     table, written = summary_csv(series), []
-    for path in paths if any(run.checkpoints for run in series) else ():
+    paths = paths if any(run.checkpoints for run in series) else ()
+    context.warnings += [doubt for path in paths for doubt in _displaced(path, series)]
+    for path in paths:
         if path.suffix.lower() == ".csv":
             write_text(path, table)
         elif path.suffix.lower() == ".json":
@@ -76,6 +80,24 @@ def write_summary(
             context.store.remember("curve", str(path.absolute()), _stamp(path, table))
         written.append(path)
     return written
+
+
+def _displaced(path: Path, series: Sequence[SeriesResult]) -> list[str]:
+    """Runs in like-named folders get the same output names, in separate commands."""
+    if not path.name.endswith(".summary.json"):
+        return []
+    try:
+        earlier = msgspec.json.decode(path.read_bytes(), type=Result).series
+    except (OSError, msgspec.DecodeError):
+        return []
+    old, new = ([c for run in runs for c in run.checkpoints] for runs in (earlier, series))
+    places, weights = {Path(c.path).absolute().parent for c in new}, {c.sha256 for c in new}
+    if not old or any(c.sha256 in weights or Path(c.path).absolute().parent in places for c in old):
+        return []
+    return [
+        f"{path}: replaced the outputs of {Path(old[0].path).parent}, whose games are still "
+        "stored. Name another -o, or give both folders in one command."
+    ]
 
 
 def _stamp(path: Path, table: str) -> str:
