@@ -6,7 +6,9 @@ EnvPool and rliable are used from .venv-trainers (`make .venv-trainers`) if it e
 """
 
 import argparse
+import compileall
 import contextlib
+import functools
 import json
 import os
 import random
@@ -186,14 +188,8 @@ def gpu(games):
 
 def stuck(games):
     """A real endless rally needs a third-party agent, from the folder EVALVIZ_TEST_DATA."""
-    agents = {
-        "waits for FIRE": (
-            HERE.parent / "checkpoints/dueling_breakout/breakout_50000_frame_dueling.pt",
-            "--no-fire",
-            "--set",
-            "actions=NOOP,NOOP,RIGHT,LEFT",
-        )
-    }
+    timed(HERE / "widen.py", HERE.parent / "checkpoints/dueling_breakout", "breakout")
+    agents = {"never serves": ("breakout/breakout_50000_frame_dueling.pt", "--no-fire")}
     rally = Path(
         os.environ.get("EVALVIZ_TEST_DATA", ""),
         "public/masskro0+dqn_breakout/model/model_13642878.pt",
@@ -211,7 +207,8 @@ def stuck(games):
             "eval", *agent, "--protocol", "greedy", "--episodes", 1, "--fresh", "--json",
             "-o", "stuck.csv",
         )  # fmt: skip
-        ours, plain = evalviz(*command), timed("-c", unaided, *command)
+        ours = median(functools.partial(evalviz, *command))
+        plain = median(functools.partial(timed, "-c", unaided, *command))
         if json.loads(ours.output)["series"] != json.loads(plain.output)["series"]:
             raise SystemExit("The jump changed the game.")
         row(
@@ -247,13 +244,10 @@ def bootstrap(games):
 
 
 def dataset(games):
-    """The million is ten copies of one recording, which costs as much to write and read."""
-    made = evalviz("record", "random", "--game", "pong", "--transitions", "100k", "-o", "part.evd")
-    mixed = evalviz("data", "mix", *["part.evd"] * 10, "-o", "million.evd")
+    made = evalviz("record", "random", "--game", "pong", "--transitions", "1M", "-o", "million.evd")
     script = "import evalviz\nfor batch in evalviz.open_dataset('million.evd').batches(256): pass"
-    row("Recording 100,000 Pong steps", f"{made.megabytes:.0f} MB")
     size = Path("million.evd").stat().st_size / 1e6
-    row(f"Mixing a million ({size:.0f} MB on disk)", f"{mixed.megabytes:.0f} MB")
+    row(f"Recording a million Pong steps ({size:.0f} MB on disk)", f"{made.megabytes:.0f} MB")
     row("One shuffled pass over the million", f"{timed('-c', script).megabytes:.0f} MB")
 
 
@@ -280,6 +274,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--games", type=int, default=64)
     options = parser.parse_args()
+    compileall.compile_dir(HERE.parent / "evalviz", quiet=1)  # as pip does, and did for the peers
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         timed(HERE / "widen.py", HERE.parent / "checkpoints/dqn_pong", SERIES)
         print("| Work | evalviz | Peer | Ratio |\n|---|---|---|---|")

@@ -6,6 +6,7 @@ import datetime
 import io
 import os
 import pickle
+import shutil
 import subprocess
 import zipfile
 from pathlib import Path
@@ -296,14 +297,20 @@ def test_a_pickle_cannot_alter_the_reader():
 def test_hub_addresses_are_fetched(monkeypatch):
     import huggingface_hub
 
-    asked = []
+    asked, cache = [], "hub/models--owner--dqn-Pong/snapshots/" + "0123456789abcdef0123" * 2
+    shutil.copytree(PONG_LAST.parent, cache)
     monkeypatch.setattr(
         huggingface_hub,
         "snapshot_download",
-        lambda repo, **kw: asked.append((repo, kw["revision"])) or str(PONG_LAST.parents[1]),
+        lambda repo, **settings: asked.append((repo, settings["revision"])) or cache,
     )
-    assert len(cli_json("inspect", "hf://owner/repo@v1/dqn_pong")["series"][0]["checkpoints"]) == 5
-    assert asked == [("owner/repo", "v1")]
+    [series] = cli_json("inspect", "hf://owner/dqn-Pong@v1")["series"]
+    assert (series["name"], series["algorithm"], len(series["checkpoints"])) == (
+        "dqn-Pong",
+        "dqn",
+        5,
+    )
+    assert asked == [("owner/dqn-Pong", "v1")]
     assert "hf://owner/repo" in refusal("inspect", "hf://owner")
 
 

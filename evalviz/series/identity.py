@@ -32,6 +32,7 @@ _SETTING = re.compile(
     r"(?i)(?<![a-z])(size|batch|bs|buffer|capacity|n_?steps?|hidden|units|width|depth|layers|atoms"
     r"|quantiles|freq|frequency|period|interval|update|stack|skip|envs|ratio)/(?=[0-9]+(?:/|$))"
 )
+_HUB_CACHE = re.compile(r"^.*models--[^/]+?--([^/]+)/snapshots/[0-9a-f]{40}")
 _ALGORITHM = re.compile(
     r"(?<![a-z])(?:qr-?dqn|d3qn|d?dqn|double|duel(?:ing)?|prioriti[sz]ed?|noisy"
     r"|rainbow|c51|iqn|cql|pqn|drq)(?![a-z])"
@@ -49,8 +50,14 @@ class Identity(NamedTuple):
     trail: tuple[str, ...]
 
 
+def _folders(series: Series) -> list[str]:
+    """In the Hub's cache, the repository's name says what the folders of hashes do not."""
+    path = "/".join(Path(os.path.abspath(series.folder)).parts[1:])
+    return [part for part in _HUB_CACHE.sub(r"\1", path).split("/") if part]
+
+
 def run_identity(series: Series) -> Identity:
-    path = "/".join(Path(os.path.abspath(series.folder)).parts[1:][-DEPTH:])
+    path = "/".join(_folders(series)[-DEPTH:])
     folders = _SETTING.sub(r"\1", path).split("/")
     seeds = [match for part in (*folders, series.pattern) if (match := _SEED.search(part))]
     seed = str(int(next(filter(None, seeds[-1].groups())))) if seeds else None
@@ -80,7 +87,7 @@ def name_series(found: list[Series]) -> list[Series]:
     crowded = Counter(series.folder for series in found)
     trails = []
     for series in found:
-        trail = list(Path(os.path.abspath(series.folder)).parts[1:])
+        trail = _folders(series)
         while len(trail) > 1 and trail[-1].lower() in PLAIN_FOLDERS:
             trail.pop()
         if crowded[series.folder] > 1 or not trail:
