@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from evalviz.results.summary import Result, SeriesResult
 
 LINE_SECONDS = 10
+ENOUGH_TO_TELL = 64
 
 
 class Terminal(Progress):
@@ -57,12 +58,12 @@ class Terminal(Progress):
             self._bar.advance(self._task, units)
         elif self._done and now - self._told >= LINE_SECONDS:
             self._told = now
-            left = round((now - self._began) / self._done * max(self._total - self._done, 0))
-            click.echo(
-                f"{self._label}: {self._done:,} of {self._total:,}, "
-                f"{left // 60}m{left % 60:02}s left",
-                err=True,
-            )
+            line = f"{self._label}: {self._done:,} of {self._total:,}"
+            # Games are played side by side, so the first few to end say little of the pace.
+            if self._done >= min(self._total / 4, ENOUGH_TO_TELL):
+                left = round((now - self._began) / self._done * max(self._total - self._done, 0))
+                line += f", {left // 60}m{left % 60:02}s left"
+            click.echo(line, err=True)
 
     def finish(self) -> None:
         if self._bar:
