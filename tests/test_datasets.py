@@ -417,3 +417,10 @@ def test_a_recording_mixes_with_its_own_exports():
     assert open_dataset("m.evd")[:].action.tolist() == open_dataset("d.evd")[:].action.tolist() * 3
     assert "is the store" in refusal("record", "random", "-o", "s.db", "--store", "s.db", status=2)
     assert "name a file" in refusal("data", "convert", "d.evd", "-o", "d.json", status=2)
+
+
+def test_parts_of_games_can_be_left_out_and_are_not_exported_in_silence():
+    cli("record", cartpole_series("run", [1]), "--transitions", 520, "-o", "d.evd")
+    assert "only parts" in cli_json("data", "convert", "d.evd", "-o", "d.npz")["warnings"][0]
+    kept = cli_json("data", "filter", "d.evd", "--episodes", "whole", "-o", "w.npz")
+    assert (kept["transitions"], kept["warnings"]) == (500, [])

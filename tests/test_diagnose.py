@@ -72,3 +72,29 @@ def test_returns_follow_the_stated_assumptions():
     np.testing.assert_array_equal(
         realised_returns(cut, Assumptions(0.5, True, True)), [1, 0, np.nan, np.nan]
     )
+
+
+def test_frames_of_unknown_making_are_doubted_or_refused():
+    command = ("diagnose", PONG_LAST, "--episodes", 0, "--data")
+    cli("record", "random", "--game", "pong", "--transitions", 9, "-o", "d.npz")
+    assert "how it was preprocessed" in cli_json(*command, "d.npz")["warnings"][0]
+    assert (
+        "preprocessed like"
+        in cli_json("data", "mix", "d.npz", "d.npz", "-o", "m.evd")["warnings"][-1]
+    )
+    arrays = dict(np.load("d.npz"))
+    np.savez("f.npz", **arrays | {name: arrays[name] / 255 for name in ("obs", "next_obs")})
+    assert "holds scaled frames" in refusal(*command, "f.npz")
+
+
+def test_data_made_through_the_users_function_says_so():
+    Path("mine.py").write_text("def see(vector):\n    return 50 * vector")
+    command = ("record", "random", "--game", "CartPole-v1", "--episodes", 1, "-o")
+    cli(*command, "raw.evd")
+    cli(*command, "seen.evd", "--observe", "mine.py:see")
+    raw, seen = (open_dataset(name)[0].observation for name in ("raw.evd", "seen.evd"))
+    assert seen == pytest.approx(50 * raw)
+    assert (
+        "another observe"
+        in cli_json("data", "mix", "raw.evd", "seen.evd", "-o", "m.evd")["warnings"][0]
+    )

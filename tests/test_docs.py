@@ -14,6 +14,7 @@ from pathlib import Path
 import click
 import msgspec
 import pytest
+import torch
 from helpers import ROOT, cartpole_series, cli, cli_json, refusal
 
 import evalviz
@@ -85,6 +86,7 @@ def test_shell_completion_offers_commands_and_choices():
         env = os.environ | words | {"_EVALVIZ_COMPLETE": "bash_complete"}
         return subprocess.check_output([sys.executable, "-m", "evalviz"], env=env, text=True)
 
+    assert offers("evalviz eval --game breako") == "plain,breakout\n"
     assert offers("evalviz ren") == "plain,render\n"
     assert offers("evalviz eval --protocol st") == "plain,sticky\n"
 
@@ -167,3 +169,13 @@ def test_exids_filters():
         == states[(states[:, 3] > -0.2) | (states[:, 0] < -1)].tolist()
         != states.tolist()
     )
+
+
+def test_an_environment_that_is_not_installed_names_its_extra():
+    torch.save(torch.nn.Linear(8, 4).state_dict(), "LunarLander.pt")
+    script = "import sys, evalviz.cli as c; sys.modules['Box2D'] = None; c.main()"
+    log = subprocess.run(
+        [sys.executable, "-c", script, "eval", "."], capture_output=True, text=True
+    )
+    assert log.stderr.startswith("Error: LunarLander.pt: ")
+    assert log.stderr.endswith("pip install 'evalviz[box2d]'\n")

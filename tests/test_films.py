@@ -37,6 +37,7 @@ from evalviz.evaluation.tasks import Agent
 from evalviz.film import encoders, tile
 from evalviz.film.camera import Shoot, window
 from evalviz.film.options import FilmOptions
+from evalviz.film.panels import CurvePanel
 from evalviz.film.saliency import Saliency
 from evalviz.film.sprites import Sprites
 from evalviz.rollout.play import play
@@ -358,6 +359,7 @@ def test_bad_outputs_are_refused_before_any_play():
     assert "cannot be written" in refusal("render", PONG, "-o", "file/f.gif")
     assert "no such film format" in refusal("render", PONG, "-o", "f.avi", status=2)
     assert "no such summary format" in refusal("eval", PONG, "-o", "f.gif", status=2)
+    assert "is no mp4 file" in refusal("render", PONG, "-o", "f.gif", "--format", "mp4", status=2)
     assert os.listdir() == ["file"]
 
 
@@ -435,7 +437,7 @@ def test_a_clip_ends_on_its_own_games_last_screen():
     *_, session = replay(setup_for("breakout"), episode)
     pictures, _ = decode("gifs/random.gif")
     assert (len(pictures), session.terminated) == (episode.outcome.steps, True)
-    np.testing.assert_array_equal(pictures[-1][:180], session.rgb()[:180])  # lives, score and wall
+    np.testing.assert_array_equal(pictures[-1], session.rgb())
 
 
 def test_merging_sprites_changes_no_observation_or_score():
@@ -467,3 +469,22 @@ def test_a_shortened_highlight_keeps_its_best_part(labels, monkeypatch):
     short, _ = decode("gifs/random.gif")
     assert (len(short) < 250, labels[-1][1]) == (True, 7)
     assert any(np.array_equal(short[0], picture) for picture in whole[50:])
+
+
+@pytest.mark.parametrize("game", ["breakout", "pong", "boxing"])
+def test_a_shaking_paddle_is_not_doubled(game):
+    setup = setup_for(game)
+    [episode] = play(setup, None, 0, [0], limit=260)
+    [reel] = Shoot(Agent(setup, ""), episode, 0, 0, FilmOptions(), "reel").run()
+    for shot, session in zip(reel.shots(), islice(replay(setup, episode), 1, None), strict=True):
+        np.testing.assert_array_equal(shot.picture, session.screen())
+
+
+def test_the_curve_has_stored_checkpoints_that_are_not_filmed(monkeypatch):
+    curves, begin = [], CurvePanel.begin
+    monkeypatch.setattr(
+        CurvePanel, "begin", lambda self, area: curves.append(self.clip.curve) or begin(self, area)
+    )
+    [series] = cli_json("eval", cartpole_series("run"), *BRIEF)["series"]
+    cli("render", "run", *BRIEF, "--pick", 1, "--clip-steps", 2, "--overlay", "curve")
+    assert curves == [[(c["step"] / 3000, c["mean"]) for c in series["checkpoints"]]]

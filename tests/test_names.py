@@ -61,6 +61,7 @@ def test_the_surveyed_folder_listings(data):
             ["m_0.1_1003.pt", "m_0.1_2010.pt", "m_0.01_1007.pt", "m_0.01_2020.pt"],
             [[1003, 2010], [1007, 2020]],
         ),
+        (["last.pt", "best.pt"], [[None, None]]),
         (["dqn.pt", "rainbow.pt"], [[None], [None]]),
         (["ep5_reward-20.5.pt", "ep10_reward3.0.pt"], [[5, 10]]),
         (["m_2024-01-02_10-15-00.pt", "m_2024-01-02_09-15-00.pt"], [[None, None]]),

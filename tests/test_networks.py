@@ -204,9 +204,9 @@ def test_quantiles_in_both_layouts(shape, axis, told):
     )
 
 
-@pytest.mark.parametrize("name", ["phi", "unfamiliar"])
-def test_iqn(name):
-    body, width = trunk(((8, 8, 4), (16, 4, 2)))
+@pytest.mark.parametrize(("name", "channels"), [("phi", 4), ("embedder", 4), ("unfamiliar", 16)])
+def test_iqn(name, channels):
+    body, width = trunk(((8, 8, 4), (channels, 4, 2)))
     embedding, top = nn.Linear(64, width), stream(width, 6)
     cosines = torch.cos(torch.pi * (torch.arange(32)[:, None] + 0.5) / 32 * torch.arange(1, 65))
     model = nn.ModuleDict({"body": body, name: embedding, "top": top})

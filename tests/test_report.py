@@ -271,3 +271,20 @@ def test_names_stay_text_and_the_latex_compiles():
         subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True).returncode
         == 0
     )
+
+
+def test_a_protocol_is_stated_in_full():
+    cli("eval", cartpole_series("run", [1]), "--episodes", 1, "--max-frames", 99)
+    cli("eval", "random", "--game", "pong", "--episodes", 1, "--max-frames", 99)
+    assert "1-30 no-ops" in cli_json("report")["protocol"]
+    cli("eval", "run", "--episodes", 1, "--max-frames", 77, "--store", "other.sqlite")
+    assert "cap 77 steps" in refusal("report", "evalviz.sqlite", "other.sqlite")
+    assert "cap 77" in cli_json("report", "other.sqlite", "--protocol", "custom")["protocol"]
+
+
+def test_our_own_tables_point_back_to_their_store():
+    cli("eval", cartpole_series("run", [1]), "--episodes", 1, "-o", "summary.csv")
+    cli("export", "-o", "games.csv")
+    for name in ("summary.csv", "games.csv"):
+        assert "Name the store" in refusal("report", name)
+    assert "Did you mean evalviz.sqlite" in refusal("report", ".")

@@ -1,13 +1,15 @@
 """Which files make one run, and which runs make one algorithm."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import balancer, cartpole_series, cli, cli_json, refusal
+from helpers import PONG, balancer, cartpole_series, cli, cli_json, refusal
 
+from evalviz.evaluation import results
 from evalviz.results.runs import read_runs
 from evalviz.results.store import Store
 
@@ -16,10 +18,10 @@ EVAL = (
 )  # fmt: skip
 
 
-def save(*paths, skill=0):
+def save(*paths, skill=0, **about):
     for i, path in enumerate(map(Path, paths)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(balancer(skill, i).state_dict(), path)
+        torch.save({"model": balancer(skill, i).state_dict(), **about}, path)
 
 
 def stored():
@@ -63,8 +65,9 @@ def test_a_seed_given_when_saving_outranks_the_path():
 
 def test_a_film_leaves_a_study_as_it_was():
     cli(*EVAL, cartpole_series("run", [0]), "--algorithm", "mine", "--train-seed", 7)
+    cartpole_series("run", [0, 1])
     for flags in (("--seed", 3), ("--set", "scale=2")):
-        cli("render", "run", "--episodes", 1, "--clip-steps", 2, *flags)
+        cli("render", "run", "--episodes", 3, "--clip-steps", 2, *flags)
         assert stored() == [("mine", "7", [(1000, 2)])]
     cli(*EVAL, "run", "--algorithm", "renamed")
     assert [algorithm for algorithm, *_ in stored()] == ["renamed"]
@@ -214,3 +217,96 @@ def test_runs_scored_apart_keep_their_own_outputs_or_say_so():
         assert any("replaced the outputs of a" in w for w in result["warnings"]) == (i == 3)
     assert len(list(Path("results").glob("*.json"))) == 3
     assert not cli_json("eval", "b/run", "--episodes", 1)["warnings"]
+
+
+@pytest.mark.parametrize(("step", "steps"), [(100, [100]), (300, [200, 300])])
+def test_one_file_written_over_and_over(step, steps):
+    for skill, count in ((1, 200), (0, step)):
+        save("run/model.pt", skill=skill, step=count)
+        cli(*EVAL, "run")
+    assert [[step for step, _ in points] for *_, points in stored()] == [steps]
+    assert final_scores()[0] < 200
+
+
+def test_a_latest_file_that_has_changed_is_no_longer_final():
+    save("run/m_1.pt", "run/latest.pt")
+    cli(*EVAL, "run")
+    save("run/m_2.pt", "run/latest.pt", skill=1)
+    cli(*EVAL, "run", "--at", 2)
+    assert final_scores() == [500]
+
+
+def test_a_corrected_numbering_replaces_the_old():
+    save("run/m_1_900.pt", skill=1)
+    save("run/m_2_50.pt")
+    for pattern in ("_{step}.pt", "m_{step}_"):
+        cli(*EVAL, "run", "--step-pattern", pattern)
+    assert [points for *_, points in stored()] == [[(1, 2), (2, 2)]]
+
+
+def test_picking_ends_on_the_last_checkpoint_and_not_the_best():
+    save("run/m_1.pt", "run/m_2.pt", "run/m_3.pt", "run/m_best.pt")
+    for count, steps in ((1, [3]), (2, [1, 3]), (4, [1, 2, 3, None])):
+        [series] = cli_json(*EVAL, "run", "--pick", count)["series"]
+        assert [c["step"] for c in series["checkpoints"]] == steps
+
+
+def test_a_final_checkpoint_in_doubt_is_said():
+    def doubts(folder, status=0):
+        return " ".join(cli_json(*EVAL, folder, status=status)["warnings"])
+
+    save("a/m_1.pt", "a/policy.pt", "b/m_1.pt", "b/m_2.pt", "c/m_1.pt", "d/best.pt", "d/last.pt")
+    os.utime("b/m_2.pt", (0, 0))
+    Path("c/m_2.pt").touch()
+    assert "policy.pt has no number" in doubts("a")
+    assert "left from an earlier training" in doubts("b")
+    assert "an earlier one stands as final" in doubts("c", status=1)
+    assert "final" not in doubts("d")
+    assert len(stored()) == 4
+
+
+def test_scoring_only_early_checkpoints_is_said_in_the_report():
+    cli(*EVAL, cartpole_series("run"), "--at", 1000)
+    cli("report")
+    assert "has a later checkpoint" in Path("report/index.html").read_text()
+
+
+def test_a_larger_job_that_is_stopped_leaves_the_finished_scores(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cli(*EVAL, cartpole_series("run", [1]))
+    monkeypatch.setattr(results, "fill", interrupt)
+    cli(*EVAL, "run", "--episodes", 99, status=130)
+    assert final_scores() == [500]
+
+
+def test_a_store_merged_again_later_is_still_one_run():
+    for skill in (0, 1):
+        save("dqn/latest.pt", skill=skill)
+        cli(*EVAL, "dqn", "--store", "node.sqlite")
+        cli("merge", "node.sqlite")
+    assert final_scores() == [500]
+
+
+def test_one_run_under_two_recipes_needs_two_names():
+    cartpole_series("run", [1])
+    Path("job.toml").write_text('[[runs]]\nsource = "run"\n' * 2 + "set = {offset = 0.3}")
+    assert "its own algorithm" in refusal("batch", "job.toml", status=2)
+
+
+def test_the_demo_is_reported_only_when_it_is_alone():
+    def algorithms():
+        return list(cli_json("report", "--replicates", 100)["algorithms"])
+
+    cli("demo", "--pick", 1, "--episodes", 1, "--max-frames", 99, "--clip-steps", 2)
+    assert algorithms() == ["dqn"]
+    shutil.copytree(PONG, "pong")
+    cli("eval", "pong", "--at", "50k", "--episodes", 1, "--max-frames", 99, "--algorithm", "mine")
+    assert algorithms() == ["mine"]
+
+
+def test_a_series_with_no_game_does_not_stop_the_others():
+    save("r/a/m_1.pt")
+    result = cli_json("eval", "r", cartpole_series("r/b", [1]), "--episodes", 1, status=1)
+    assert (result["played"], result["errors"][0]["path"]) == (1, "r/a/m_1.pt")

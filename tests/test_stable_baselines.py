@@ -152,3 +152,16 @@ def test_an_extractor_of_ones_own_and_a_normaliser_are_doubted():
     assert result["series"][0]["recipe_status"] == "unchecked"
     assert "features extractor" in result["warnings"][0]
     assert "VecNormalize" in result["warnings"][1]
+
+
+def test_an_episode_that_spans_two_calls_is_no_whole_game():
+    model, callback = DQN("MlpPolicy", "CartPole-v1", seed=0), evalviz.TrajectoryCallback("t.evd")
+    for _ in range(10):
+        model.learn(32, callback, reset_num_timesteps=False)
+    true, episodes = (
+        [game["l"] for game in model.ep_info_buffer],
+        evalviz.open_dataset("t.evd").episodes,
+    )
+    assert [e.first_step + e.steps for e in episodes if e.terminated] == true
+    assert [e.whole for e in episodes] == [e.terminated and not e.first_step for e in episodes]
+    assert any(e.first_step for e in episodes)

@@ -243,3 +243,9 @@ def test_the_random_baseline_follows_the_runs_beside_it():
     ours, baseline = cli_json("eval", PONG_LAST, "random", *BRIEF, "--protocol", "nature")["series"]
     assert (baseline["game"], baseline["protocol"]) == ("pong", ours["protocol"])
     assert baseline["checkpoints"][0]["mean"] < ours["checkpoints"][0]["mean"]
+
+
+def test_the_random_baseline_follows_a_sticky_id_beside_it():
+    shutil.copy(PONG_LAST, "Pong-v5_9_frame_dqn.pt")
+    result = cli_json("eval", ".", "random", "--game", "pong", *BRIEF, "--max-frames", 99)
+    assert [series["protocol"]["sticky"] for series in result["series"]] == [0.25, 0.25]

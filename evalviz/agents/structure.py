@@ -14,7 +14,7 @@ MAX_DENSE, MAX_SHUFFLED = 16, 6
 IMPALA_STAGE = 5
 MAX_COSINES = 256
 COSINE_WORDS = frozenset(["cos", "cosine", "tau", "taus"])
-EMBEDDING_WORDS = COSINE_WORDS | {"embed", "embedding", "phi"}
+EMBEDDING = re.compile(r"embed\w*|phi")
 WIRING = (
     "its names do not show {}. Check `evalviz inspect`, "
     "and correct it with --set layers=... --set value_layers=..."
@@ -129,13 +129,17 @@ def _embedding(
     dense: list[Layer], convs: list[Layer], told: bool
 ) -> tuple[Layer | None, list[str]]:
     """IQN's cosine layer: narrow in, and out as wide as the features that it multiplies."""
-    named = [layer for layer in dense if EMBEDDING_WORDS & set(words(layer.name))]
+    named = [
+        layer
+        for layer in dense
+        if any(w in COSINE_WORDS or EMBEDDING.fullmatch(w) for w in words(layer.name))
+    ]
     for layer in dense:
         others = [other for other in dense if other is not layer]
         if layer.inputs > MAX_COSINES or not any(o.inputs == layer.outputs for o in others):
             continue
         fed = any(other.outputs == layer.inputs for other in others)
-        if convs and not fed and layer.outputs > 1024:
+        if convs and not fed and (layer.outputs > 1024 or named == [layer]):
             return layer, []
         if named != [layer] or layer.inputs < 16:
             continue

@@ -20,15 +20,25 @@ class _Group(click.Group):
     """Turns errors into one line and an exit status, here and nowhere else."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        signalled = False
+
+        def interrupt(*_: Any) -> None:
+            nonlocal signalled
+            signalled = True
+            raise KeyboardInterrupt
+
         # A scheduler's SIGTERM unwinds like Ctrl-C, which removes partial files and ends workers.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        previous = signal.signal(signal.SIGTERM, interrupt)
         try:
             return super().invoke(ctx)
-        except KeyboardInterrupt:
-            message, status = (
-                "Interrupted. Finished games are kept, so the same command goes on from there.",
-                INTERRUPTED,
+        except (KeyboardInterrupt, ImportError) as error:
+            # A compiled library that is interrupted as it loads says only that it failed to.
+            if not (signalled or KeyboardInterrupt in (type(error), type(error.__cause__))):
+                raise
+            message = (
+                "Interrupted. Finished games are kept, so the same command goes on from there."
             )
+            status = INTERRUPTED
         except EvalvizError as error:
             message, status = (
                 f"Error: {error}",

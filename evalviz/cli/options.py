@@ -25,6 +25,17 @@ def flag(*names: str, help: str) -> Decorator:
     return option(*names, is_flag=True, default=None, help=help)
 
 
+def offer(*words: str) -> Callable[..., list[str]]:
+    """Shell completion, for an option that also takes other values."""
+    return lambda _context, _option, typed: [word for word in words if word.startswith(typed)]
+
+
+def _games(*arguments: Any) -> list[str]:
+    from evalviz.games.catalogue import VECTOR_WIDTHS, minimal_actions
+
+    return offer(*minimal_actions(), *VECTOR_WIDTHS)(*arguments)
+
+
 def output(help: str, **settings: Any) -> list[Decorator]:
     return [option("-o", "--output", type=PLACE, help=help, **settings)]
 
@@ -52,6 +63,7 @@ GAME = [
     option(
         "--game",
         metavar="ID",
+        shell_complete=_games,
         help="pong, ALE/Pong-v5, CartPole-v1... [default: from the file or path]",
     )
 ]
@@ -86,8 +98,18 @@ RECIPE = [
     option(
         "--set", multiple=True, metavar="KEY=VALUE", help="Override one recipe field. Repeatable."
     ),
-    option("--model", metavar="FILE.py:NAME", help="Your function that builds the torch module."),
-    option("--observe", metavar="FILE.py:NAME", help="Your function from a screen to a frame."),
+    option(
+        "--model",
+        type=PLACE,
+        metavar="FILE.py:NAME",
+        help="Your function that builds the torch module.",
+    ),
+    option(
+        "--observe",
+        type=PLACE,
+        metavar="FILE.py:NAME",
+        help="Your function from a screen to a frame.",
+    ),
 ]
 TRIAL = [
     option(
@@ -100,7 +122,7 @@ EPISODES = [
     option(
         "--episodes",
         type=int,
-        help="Whole games a checkpoint; 0 films without scoring. [default: eval 30, else 5]",
+        help="Whole games a checkpoint. A film can do with 0, unscored. [default: eval 30, else 5]",
     )
 ]
 PROTOCOL = [
@@ -128,7 +150,11 @@ RUNNING = [
     *STORE,
     flag("--fresh", help="Play again, even what is stored."),
     *WORKERS,
-    option("--device", help="auto, cpu, cuda, cuda:N or mps. [default: auto]"),
+    option(
+        "--device",
+        shell_complete=offer("auto", "cpu", "cuda", "mps"),
+        help="auto, cpu, cuda, cuda:N or mps. [default: auto]",
+    ),
     option("--cluster", metavar="ADDRESS", help="Play on this Dask scheduler's workers."),
 ]
 SHARD = [

@@ -6,7 +6,7 @@ import click
 from click import Choice, option
 
 from evalviz.cli.console import conclude, working
-from evalviz.cli.options import GAME, JSON, SCORING, SOURCES, apply, flag, given, output
+from evalviz.cli.options import GAME, JSON, SCORING, SOURCES, apply, flag, given, offer, output
 
 FILM = [
     *output("The film (.gif, .mp4, .webp; .png or .pdf for stills), or a folder. [default: gifs/]"),
@@ -23,6 +23,7 @@ FILM = [
     option(
         "--show",
         metavar="median|best|worst|N",
+        shell_complete=offer("median", "best", "worst"),
         help="Which game; N counts from 0. [default: median; in a grid, one shared start]",
     ),
     option(
@@ -51,6 +52,7 @@ FILM = [
         "--overlay",
         multiple=True,
         metavar="NAMES",
+        shell_complete=offer("q", "value", "curve", "saliency", "input"),
         help="Any of q, value, curve, saliency, input. Repeat it, or use commas.",
     ),
     option("--saliency", type=Choice(["gradient", "perturbation"]), help="[default: gradient]"),
@@ -77,11 +79,10 @@ def render(sources: tuple[str, ...], output: str | None, as_json: bool, **option
 @apply(FILM, SCORING, JSON)
 def demo(output: str | None, as_json: bool, **options: Any) -> None:
     """Render the bundled Pong series."""
-    from evalviz.workflows.render import render
-    from evalviz.workflows.script import bundled_pong
+    from evalviz.workflows.script import demo
 
     with working() as progress:
-        result = render(bundled_pong(), output, progress=progress, **given(options))
+        result = demo(output, given(options), progress)
     conclude(result, as_json)
 
 

@@ -18,7 +18,8 @@ class Protocol(msgspec.Struct, frozen=True, kw_only=True):
 
     def describe(self, atari: bool = True) -> str:
         if not atari:
-            return f"{self.name} (epsilon {self.epsilon:g})"
+            cap = f", cap {self.max_frames:,} steps" * (self.max_frames != Protocol().max_frames)
+            return f"{self.name} (epsilon {self.epsilon:g}{cap})"
         return (
             f"{self.name} (sticky {self.sticky:g}, "
             f"{f'1-{self.noops}' if self.noops else 'no'} no-ops, epsilon {self.epsilon:g}, "

@@ -7,10 +7,12 @@ from typing import Any, Literal, TypeVar, get_args
 import msgspec
 
 from evalviz.core.settings import short_count
+from evalviz.core.text import words
 
 T = TypeVar("T", bound=Any)
 Unit = Literal["steps", "frames", "episodes", "epochs", "updates", "iterations"]
 UNITS = get_args(Unit)
+FINAL_WORDS = frozenset(["last", "latest", "final", "end"])
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +25,27 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str = ""
 
     @property
+    def kept_as_best(self) -> bool:
+        file = PurePath(self.path)
+        return "best" in words(file.stem) or file.parent.name.lower() == "best"
+
+    @property
+    def said_final(self) -> bool:
+        file = PurePath(self.path)
+        return not FINAL_WORDS.isdisjoint([*words(file.stem), file.parent.name.lower()])
+
+    @property
+    def order(self) -> tuple[bool, int, bool, bool]:
+        """Files with no number come last: first the best, and at the very end `last` or `final`."""
+        unnumbered = self.step is None
+        return (
+            unnumbered,
+            self.step or 0,
+            unnumbered and not self.kept_as_best,
+            unnumbered and self.said_final,
+        )
+
+    @property
     def label(self) -> str:
         if self.step is None:
             file = PurePath(self.path)
@@ -32,7 +55,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
 
 def final(checkpoints: Sequence[T]) -> T:
     """The last, passing over a file that was kept for being the best."""
-    plain = [c for c in checkpoints if c.step is not None or "best" not in c.label.lower()]
+    plain = [c for c in checkpoints if not c.kept_as_best]
     return (plain or checkpoints)[-1]
 
 

@@ -12,7 +12,16 @@ from evalviz.datasets.expression import Expression
 from evalviz.datasets.storage import Reader
 from evalviz.datasets.trajectory import CHUNK, About, Trajectory
 
-EPISODE_NAMES = ("return", "steps", "origin", "iteration", "episode", "terminated", "truncated")
+EPISODE_NAMES = (
+    "return",
+    "steps",
+    "origin",
+    "iteration",
+    "episode",
+    "terminated",
+    "truncated",
+    "whole",
+)
 STEP_NAMES = (
     "obs", "next_obs", "action", "reward", "terminated", "truncated", "step", "episode", "lives",
     "frame", "q",
@@ -40,7 +49,10 @@ def filtered(
 
 
 def _episode_values(about: About, number: int) -> dict[str, Any]:
-    values = {name: getattr(about, name) for name in ("steps", "origin", "terminated", "truncated")}
+    values = {
+        name: getattr(about, name)
+        for name in ("steps", "origin", "terminated", "truncated", "whole")
+    }
     return values | {
         "return": about.total,
         "episode": number,

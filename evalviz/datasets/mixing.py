@@ -5,16 +5,28 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from evalviz.core.code import UserCode
 from evalviz.core.errors import EvalvizError, UsageError
-from evalviz.core.recipe import PIXEL_FIELDS
+from evalviz.core.recipe import PIXEL_FIELDS, Recipe, applicable
 from evalviz.datasets.storage import Reader
 from evalviz.datasets.trajectory import Layout, Trajectory
 
-SEEING = (PIXEL_FIELDS | {"skip", "stack_of", "stack_order"}) - {"strides", "padding"}
+SEEING = (PIXEL_FIELDS | {"skip", "stack_of", "stack_order", "observe"}) - {"strides", "padding"}
+
+
+def seeing(recipe: Recipe, code: UserCode) -> dict[str, Any]:
+    """What a data set keeps of how its observations were made."""
+    return applicable(recipe) | {"observe": code.observe.digest if code.observe else ""}
+
+
+def unknown_frames(layout: Layout) -> bool:
+    """Other tools' formats do not say which way up their pictures are, or how they were made."""
+    return len(layout.frame_shape) == 3 and not layout.recipe
 
 
 def reconcile(layout: Layout, recipe: dict[str, object]) -> tuple[bool, list[str]]:
@@ -66,6 +78,8 @@ def shared_layout(readers: Sequence[Reader]) -> tuple[Layout, list[str]]:
                 f"{reader.path}: was preprocessed with another "
                 f"{', '.join(differing)} than {first.path}."
             )
+        if unknown_frames(own) or unknown_frames(first.layout):
+            warnings.append(f"{reader.path}: is not known to be preprocessed like {first.path}.")
         if reader.layout.game != first.layout.game:
             warnings.append(f"{reader.path}: is not known to be of the same game as {first.path}.")
             layout = replace(layout, game=None)

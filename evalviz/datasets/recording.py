@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from evalviz.core.code import UserCode
 from evalviz.core.episode import Episode
 from evalviz.core.errors import EvalvizError
-from evalviz.core.recipe import applicable
 from evalviz.core.series import Checkpoint
+from evalviz.datasets.mixing import seeing
 from evalviz.datasets.trajectory import Layout, Recorder, Trajectory
 from evalviz.evaluation.context import Context
 from evalviz.evaluation.run import Run
@@ -73,7 +74,7 @@ class _Scribe:
     def __call__(self, session: Session) -> None:
         self.session = session
         if not session.actions:
-            self._recorder = Recorder(_layout(session), session.stacked())
+            self._recorder = Recorder(_layout(session, self._task.agent.code), session.stacked())
         else:
             info = (
                 {"lives": session.lives, "frame": session.frames}
@@ -111,7 +112,7 @@ class _Scribe:
         )
 
 
-def _layout(session: Session) -> Layout:
+def _layout(session: Session, code: UserCode) -> Layout:
     frame, setup = session.stack[-1], session.setup
     return Layout(
         frame_shape=frame.shape,
@@ -121,7 +122,7 @@ def _layout(session: Session) -> Layout:
         action_dtype="int64",
         game=setup.game.label,
         actions=action_names(setup.game, setup.recipe),
-        recipe=applicable(setup.recipe),
+        recipe=seeing(setup.recipe, code),
     )
 
 

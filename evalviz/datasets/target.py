@@ -53,13 +53,14 @@ class Target:
 
     def write(self, layout: Layout, episodes: Episodes, most: int = 0) -> int:
         """Returns the transitions written. `most` bounds them, so that size is checked at once."""
-        count = cut = 0
+        count = cut = parts = 0
 
         def counted() -> Iterator[Trajectory]:
-            nonlocal count, cut
+            nonlocal count, cut, parts
             for episode in episodes:
                 count += episode.about.steps
                 cut += episode.about.truncated
+                parts += episode.about.cut
                 self._check_room(layout, count)
                 yield episode
             if not count:
@@ -77,6 +78,11 @@ class Target:
             self.warnings.append(
                 f"{self.path}: its format has only `done`, "
                 f"so {cut} truncated episodes will read as finished."
+            )
+        elif parts and self.format in ("mbrl", "minari"):
+            self.warnings.append(
+                f"{self.path}: its format cannot mark that {parts} episodes are only parts of "
+                "games, so their totals will read as returns."
             )
         return count
 

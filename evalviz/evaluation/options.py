@@ -23,6 +23,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/commands.md gives each one's meaning. None leaves the choice to evalviz."""
 
     usual_protocol: ClassVar[tuple[str, str]] = ("noops", "the default")
+    demo: ClassVar[bool] = False
 
     game: str | None = None
     mode: Whole | None = None

@@ -14,14 +14,14 @@ from evalviz.core.code import Function, UserCode
 from evalviz.core.episode import RANDOM
 from evalviz.core.errors import BadFile, UsageError
 from evalviz.core.recipe import RECIPE_FILE, Fields, Recipe, applicable, check_fields, read_recipe
-from evalviz.core.series import Checkpoint, Series
+from evalviz.core.series import Checkpoint, Series, final
 from evalviz.core.text import listing
 from evalviz.evaluation import trial
 from evalviz.evaluation.context import Context
 from evalviz.evaluation.options import Options
-from evalviz.evaluation.rules import choose_game, choose_protocol, with_variant
+from evalviz.evaluation.rules import NoGame, choose_game, choose_protocol, with_variant
 from evalviz.evaluation.run import Run
-from evalviz.evaluation.stages import choose, count_steps, with_progress
+from evalviz.evaluation.stages import choose, count_steps, order_doubts, with_progress
 from evalviz.evaluation.survey import Known, survey
 from evalviz.games import catalogue
 from evalviz.series.discover import discover, is_normaliser
@@ -48,12 +48,19 @@ def plan(
     """Without `play`, no trial game is played, though a confirmed recipe is still recalled."""
     context.progress.start("Reading", sum(len(series.checkpoints) for series, _ in work))
     drafts: list[tuple[Run, Evidence | None]] = []
+    unnamed: list[NoGame] = []
     for series, options in work:
         if series.checkpoints[0].sha256 == RANDOM:
             drafts += _baselines(series, options, [run for run, _ in drafts])
-        else:
+            continue
+        try:
             drafts += _draft(context, series, options)
+        except NoGame as error:
+            unnamed.append(error)
     context.progress.finish()
+    if unnamed and not drafts:
+        raise unnamed[0]
+    context.errors += [error.problem for error in unnamed]
     for path, message in context.strays.items():
         if drafts:
             context.warnings.append(f"{path}: skipped, as it {message}")
@@ -128,6 +135,8 @@ def _draft(context: Context, found: Series, options: Options) -> Iterator[tuple[
                 *warnings,
                 *facts.warnings,
                 *_duplicates(series, known),
+                *order_doubts(series),
+                *_lost_end(context, found),
                 *_normaliser(series),
             ],
         )
@@ -142,13 +151,14 @@ def _train_seed(options: Options, facts: Facts, in_path: str | None) -> str | No
 
 def _baselines(series: Series, options: Options, others: list[Run]) -> list[tuple[Run, None]]:
     """Random play on --game, or else on each game of the runs beside it, under their protocol."""
+    settings = list(dict.fromkeys((run.game, run.protocol, run.protocol_reason) for run in others))
     if options.game:
         game_id = with_variant(catalogue.resolve(options.game), options)
-        settings = [(game_id.game, *choose_protocol(options, game_id))]
-    else:
-        settings = list(
-            dict.fromkeys((run.game, run.protocol, run.protocol_reason) for run in others)
-        )
+        # A bare name says nothing of stickiness, so the runs on that game still decide it.
+        sticky = game_id.game, *choose_protocol(options, game_id._replace(sticky=True))
+        settings = [
+            sticky if sticky in settings else (game_id.game, *choose_protocol(options, game_id))
+        ]
     if not settings:
         raise UsageError("The random policy needs a game. Pass --game.")
     runs = []
@@ -168,9 +178,18 @@ def _baselines(series: Series, options: Options, others: list[Run]) -> list[tupl
             recipe=recipe,
             origins={name: "user" if name in user else "default" for name in applicable(recipe)},
             dialect="random policy",
+            code=UserCode(observe=user_code(options).observe if options.game else None),
         )
         runs.append((run, None))
     return runs
+
+
+def _lost_end(context: Context, found: Series) -> list[str]:
+    """A run that diverged would otherwise count, unremarked, as its last sound checkpoint."""
+    end = final(found.checkpoints)
+    if all(problem.path != end.path for problem in context.errors):
+        return []
+    return [f"its last file ({end.label}) cannot be used, so an earlier one stands as final."]
 
 
 def _duplicates(series: Series, known: Known) -> list[str]:

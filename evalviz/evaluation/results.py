@@ -1,17 +1,21 @@
 """Scores planned runs, and reads their results back from the store."""
 
+import functools
 import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from evalviz.core.episode import RANDOM, Outcome
+from evalviz.core.errors import UsageError
 from evalviz.core.series import Checkpoint
 from evalviz.evaluation.context import Context
 from evalviz.evaluation.run import Run
 from evalviz.evaluation.scoring import fill
+from evalviz.evaluation.survey import current_hash
 from evalviz.results.doubts import doubts
-from evalviz.results.runs import Point, record_runs
+from evalviz.results.history import record_runs
+from evalviz.results.runs import Point, StoredRun
 from evalviz.results.scores import t_interval
 from evalviz.results.summary import Best, CheckpointResult, Result, SeriesResult, summarise
 
@@ -20,7 +24,7 @@ SHORTLIST = 5
 
 def results_of(context: Context, run: Run) -> SeriesResult:
     """What is stored of a run that has just been scored."""
-    games = _complete(context, run, run.chosen, run.options.seed)
+    games = complete(context, run, run.chosen, run.options.seed)
     checkpoints = [summarise(checkpoint, outcomes, run.game) for checkpoint, outcomes in games]
     return run.result(
         checkpoints,
@@ -37,7 +41,9 @@ def score(
     """
     # Runs are recorded first, so that the games of a job that is killed belong to one.
     planned = [run.stored(run.warnings, scored=study) for run in runs if run.options.episodes]
-    context.warnings += record_runs(context.store, planned)[1]
+    _check_distinct(planned)
+    hash_of = functools.partial(current_hash, context)
+    context.warnings += record_runs(context.store, planned, hash_of)[1]
     fill(
         context, [(run, checkpoint, run.options.seed) for run in runs for checkpoint in run.chosen]
     )
@@ -48,11 +54,21 @@ def score(
         results.append(replace(result, best=winner))
         if run.options.episodes:
             stored.append(run.stored(result.warnings, point, study))
-    context.recorded.update(record_runs(context.store, stored)[0])
+    context.recorded.update(record_runs(context.store, stored, hash_of)[0])
     return results
 
 
-def _complete(
+def _check_distinct(runs: list[StoredRun]) -> None:
+    seen: dict[str, StoredRun] = {}
+    for run in runs:
+        if not seen.setdefault(run.id, run).same_recipe(run):
+            raise UsageError(
+                f"{run.folder}: is scored under two recipes as {run.algorithm}, and a report "
+                "could show only one. Give each its own algorithm."
+            )
+
+
+def complete(
     context: Context, run: Run, checkpoints: Sequence[Checkpoint], seed: int
 ) -> list[tuple[Checkpoint, list[Outcome]]]:
     count = run.options.episodes
@@ -75,7 +91,7 @@ def _best(
         fill(context, [(run, checkpoint, seed) for checkpoint in some], label)
         return [
             (c, summarise(c, outcomes, run.game))
-            for c, outcomes in _complete(context, run, some, seed)
+            for c, outcomes in complete(context, run, some, seed)
         ]
 
     by_path = {checkpoint.path: checkpoint for checkpoint in run.chosen}

@@ -10,7 +10,7 @@ from evalviz.agents.fit import games_that_fit
 from evalviz.core.episode import Game
 from evalviz.core.errors import UsageError
 from evalviz.core.protocol import PROTOCOLS, Protocol
-from evalviz.core.series import Series
+from evalviz.core.series import Problem, Series
 from evalviz.core.text import listing
 from evalviz.evaluation.options import Options
 from evalviz.games import catalogue
@@ -22,10 +22,12 @@ class NoGame(UsageError):
 
     def __init__(self, series: Series, facts: Facts) -> None:
         self.games = games_that_fit(facts)
-        super().__init__(
-            f"{series.checkpoints[-1].path}: neither the file nor its path names a game. "
-            f"Its head fits {listing(self.games, 30) or 'no known game'}. Pass --game."
+        self.problem = Problem(
+            series.checkpoints[-1].path,
+            "neither the file nor its path names a game. "
+            f"Its head fits {listing(self.games, 30) or 'no known game'}. Pass --game.",
         )
+        super().__init__(str(self.problem))
 
 
 def choose_game(series: Series, facts: Facts, options: Options) -> tuple[GameId, list[str]]:
@@ -81,4 +83,6 @@ def choose_protocol(options: Options, game_id: GameId) -> tuple[Protocol, str]:
     protocol = replace(PROTOCOLS[name], **asked)
     if not game_id.game.atari:  # of the rules, only exploration and a cap mean anything
         protocol = Protocol(epsilon=protocol.epsilon, max_frames=protocol.max_frames)
+        if name == "sticky" or asked.keys() - {"epsilon", "max_frames"}:
+            reason += ", but sticky actions, no-ops and FIRE apply only to Atari"
     return protocol, reason

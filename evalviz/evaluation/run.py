@@ -12,7 +12,7 @@ from evalviz.core.code import NO_CODE, UserCode
 from evalviz.core.episode import Game, Setup
 from evalviz.core.protocol import Protocol
 from evalviz.core.recipe import Origin, Recipe, applicable, show
-from evalviz.core.series import Checkpoint, Series
+from evalviz.core.series import Checkpoint, Series, final
 from evalviz.evaluation.options import Options
 from evalviz.evaluation.tasks import Agent
 from evalviz.games.catalogue import emulator_version
@@ -122,6 +122,7 @@ class Run:
             code=self.code.digest,
             trail=self.trail,
             scored=scored,
+            demo=self.options.demo,
             folder=os.path.abspath(self.series.folder),
             pattern=self.series.pattern,
             game=self.game,
@@ -131,5 +132,6 @@ class Run:
             warnings=tuple(warnings),
             points=tuple(self.point(checkpoint, self.options.seed) for checkpoint in self.chosen),
             best=best,
+            last=final(self.series.checkpoints).sha256,
             updated=time.time(),
         )

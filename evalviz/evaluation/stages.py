@@ -1,17 +1,21 @@
 """How far into training each checkpoint is, and which of them to use."""
 
+import contextlib
+import os
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from evalviz.agents.dialects import recognise
 from evalviz.core.errors import EvalvizError
-from evalviz.core.series import Checkpoint, Series
+from evalviz.core.series import Checkpoint, Series, final
 from evalviz.core.settings import short_count
 from evalviz.core.text import listing
 from evalviz.evaluation.options import Options
 from evalviz.evaluation.run import Run
 from evalviz.evaluation.survey import Known
+
+LEFT_OVER_SECONDS = 1800  # copying a folder also reorders its times, but by less
 
 
 def with_progress(series: Series, known: Known, options: Options) -> Series:
@@ -37,8 +41,31 @@ def with_progress(series: Series, known: Known, options: Options) -> Series:
         checkpoints.append(
             replace(checkpoint, step=step, unit=None if step is None else options.unit or unit)
         )
-    checkpoints.sort(key=lambda checkpoint: (checkpoint.step is None, checkpoint.step or 0))
+    checkpoints.sort(key=lambda checkpoint: checkpoint.order)
     return replace(series, checkpoints=tuple(checkpoints))
+
+
+def order_doubts(series: Series) -> list[str]:
+    """Reasons to think that the final checkpoint is not the end of this training."""
+    last, doubts = final(series.checkpoints), []
+    if (
+        len(series.checkpoints) > 1
+        and last.step is None
+        and not (last.said_final or last.kept_as_best)
+    ):
+        doubts.append(
+            f"{os.path.basename(last.path)} has no number, and is taken as the final checkpoint. "
+            "If the trainer keeps its best there, put `best` in its name."
+        )
+    with contextlib.suppress(OSError):  # training may be deleting files
+        times = {c: os.path.getmtime(c.path) for c in series.checkpoints if not c.kept_as_best}
+        newest = max(times, key=times.__getitem__, default=last)
+        if last in times and times[newest] - times[last] > LEFT_OVER_SECONDS:
+            doubts.append(
+                f"its final checkpoint ({last.label}) was written before {newest.label}, so it "
+                "may be left from an earlier training. If so, move it away."
+            )
+    return doubts
 
 
 def count_steps(run: Run) -> None:
@@ -66,6 +93,8 @@ def choose(
                 f"{listing([short_count(step) for step in have], 12) or 'none: use --pick'}."
             )
         return tuple(have[step] for step in sorted(set(options.steps) & set(have)))
+    if options.pick and options.pick < len(every):  # it must end on the true last one
+        every = tuple(c for c in every if not c.kept_as_best) or every
     count = min(options.pick or len(every), len(every))
     if count == 1:
         return every[-1:]

@@ -64,6 +64,13 @@ def survey(
     return parts, known
 
 
+def current_hash(context: Context, path: str) -> str | None:
+    try:
+        return _hash(context, path)
+    except BadFile:
+        return None
+
+
 def _hash(context: Context, path: str) -> str:
     try:
         path.encode()

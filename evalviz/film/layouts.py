@@ -141,9 +141,7 @@ def sheet(stage: Stage, runs: list[list[Clip]]) -> Pictures:
         moments = sorted(
             {math.ceil(longest.count * (i + 1) / SHEET_MOMENTS) for i in range(SHEET_MOMENTS)}
         )
-        titles = [
-            f"{titles[0]} · {moment * longest.seconds:.3g} s into the clip" for moment in moments
-        ]
+        titles = [f"{titles[0]} · {moment * longest.seconds:.3g} s of play" for moment in moments]
         rows *= len(moments)
     canvas, tiles = _arrange(stage, rows, titles, "")
     at = [moment for moment, row in zip(moments, rows, strict=True) for _ in row]

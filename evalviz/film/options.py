@@ -17,7 +17,7 @@ STEP_SECONDS = 0.02
 class FilmOptions(msgspec.Struct, frozen=True, kw_only=True):
     """docs/commands.md gives each one's meaning. None leaves the choice to evalviz."""
 
-    format: Literal["gif", "mp4", "webp", "png", "pdf"] = "gif"
+    format: Literal["gif", "mp4", "webp", "png", "pdf"] | None = None
     layout: Literal["sequence", "grid"] = "sequence"
     show: Literal["median", "best", "worst"] | Annotated[int, Meta(ge=0)] | None = None
     clip_steps: Annotated[int, Meta(ge=0)] = 480

@@ -49,15 +49,14 @@ class Sprites:
             changed = old != shown
             area = present + np.bincount(old[changed], minlength=256)
             front = area[old] < area[shown]
-            self._takes_turns |= np.bincount(old[front & blinks], minlength=256) >= LEAST_PIXELS
-            front &= self._takes_turns[old] | (present[old] == 0)
-            # If its colour has just appeared nearby, a sprite has only moved.
+            # If its colour has just appeared nearby, a sprite has only moved, or shaken.
             appeared = (cells + shown)[changed]
             self._marks[appeared] = True
-            front[front] = blinks[front] | ~self._marks[
-                (cells + old)[front, None] + self._around
-            ].any(1)
+            apart = front.copy()
+            apart[front] = ~self._marks[(cells + old)[front, None] + self._around].any(1)
             self._marks[appeared] = False
+            self._takes_turns |= np.bincount(old[apart & blinks], minlength=256) >= LEAST_PIXELS
+            front &= (self._takes_turns[old] | (present[old] == 0)) & (apart | blinks)
             shown[front] = old[front]
         picture = newest.copy()
         picture.ravel()[at] = shown

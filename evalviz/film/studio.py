@@ -5,16 +5,16 @@ import functools
 import os
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from evalviz.core.episode import RANDOM
 from evalviz.core.errors import UsageError
-from evalviz.core.series import Checkpoint
 from evalviz.core.text import listing
 from evalviz.evaluation.context import Context
+from evalviz.evaluation.results import complete
 from evalviz.evaluation.run import Run
 from evalviz.evaluation.tasks import Failure
 from evalviz.film.camera import Shoot
@@ -105,7 +105,7 @@ def make_film(
                 for i in range(len(takes))
             )
             runs = [
-                [_clip(run, result, c, next(slots), wording) for c in result.checkpoints]
+                _clips(run, result, slots, wording, _curve(context, run, options))
                 for run, result in cast
             ]
             try:
@@ -168,33 +168,40 @@ def _shoot(
     return Shoot(agent, episode, seed, index, options, path)
 
 
-def _clip(
+def _curve(context: Context, run: Run, options: FilmOptions) -> dict[str, float]:
+    """The mean of every checkpoint whose games are stored, filmed or not."""
+    if "curve" not in options.overlay:
+        return {}
+    scored = complete(context, run, run.series.checkpoints, run.options.seed)
+    return {c.path: statistics.fmean(game.score for game in games) for c, games in scored}
+
+
+def _clips(
     run: Run,
     result: SeriesResult,
-    checkpoint: CheckpointResult,
-    reel: functools.partial[Reel | None],
+    reels: Iterator[Callable[[], Reel | None]],
     wording: str | None,
-) -> Clip:
+    means: dict[str, float],
+) -> list[Clip]:
     every = run.series.checkpoints
-    positions = dict(zip((c.path for c in every), progress_axis(every)[0], strict=True))
-
-    def place(one: Checkpoint) -> float:
-        return positions[one.path] / (max(positions.values()) or 1)
-
+    positions = progress_axis(every)[0]
+    end = max(positions) or 1
+    shares = {c.path: position / end for c, position in zip(every, positions, strict=True)}
     game = run.game.label
-    return Clip(
-        run=run.name,
-        game=game.replace("_", " ").title().replace("Mode", "mode").replace("Diff", "diff")
-        if run.game.atari
-        else game,
-        progress=wording.format(step=checkpoint.step)
-        if wording and checkpoint.step is not None
-        else checkpoint.label,
-        step=checkpoint.step,
-        share=place(checkpoint),
-        mean=checkpoint.mean,
-        actions=action_names(run.game, run.recipe),
-        recipe=run.recipe,
-        curve=[(place(c), c.mean) for c in result.checkpoints if c.mean is not None],
-        reel=reel,
-    )
+    if run.game.atari:
+        game = game.replace(run.game.name, run.game.name.replace("_", " ").title(), 1)
+    return [
+        Clip(
+            run=run.name,
+            game=game,
+            progress=wording.format(step=c.step) if wording and c.step is not None else c.label,
+            step=c.step,
+            share=shares[c.path],
+            mean=c.mean,
+            actions=action_names(run.game, run.recipe),
+            recipe=run.recipe,
+            curve=[(shares[path], mean) for path, mean in means.items()],
+            reel=next(reels),
+        )
+        for c in result.checkpoints
+    ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalviz.core.episode import Game
-from evalviz.core.errors import EvalvizError, UsageError, one_line, suggest
+from evalviz.core.errors import BadFile, UsageError, one_line, suggest
 from evalviz.core.recipe import Fields, Recipe
 from evalviz.core.text import words
 
@@ -157,7 +157,10 @@ def make_env(name: str) -> Any:
         ):  # an old version may be the one it trained on
             return gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
     except (gymnasium.error.Error, ImportError) as error:
-        raise EvalvizError(f"{name}: cannot be started: {one_line(error)}") from error
+        cause = one_line(error)
+        if "box2d" in cause.lower():
+            cause = "Box2D is not installed. Run: pip install 'evalviz[box2d]'"
+        raise BadFile(f"{name} cannot be started: {cause}") from error
 
 
 @functools.cache

@@ -35,6 +35,7 @@ class TrajectoryCallback(BaseCallback):
         check_new(self.path, force)
         self._writer: Writer | None = None
         self._recorders: list[Recorder] = []
+        self._written: list[int] = []  # steps of each environment's episode so far
 
     def next_iteration(self) -> None:
         self.iteration += 1
@@ -63,6 +64,11 @@ class TrajectoryCallback(BaseCallback):
         if self._writer:  # an interrupted `learn` never reached its end
             self._writer.close()
         self._writer = Writer(self.path)
+        # Told not to reset, `learn` goes on in the middle of its episodes.
+        resumed = self.model.num_timesteps > 0 and not self.locals["reset_num_timesteps"]
+        self._joined_late = [resumed and not self._written] * len(observations)
+        if not (resumed and self._written):
+            self._written = [0] * len(observations)
         self._recorders = [
             Recorder(self._layout, self._frames(observation)) for observation in observations
         ]
@@ -101,12 +107,17 @@ class TrajectoryCallback(BaseCallback):
         return True
 
     def _write(self, env: int, terminated: bool = False, cut: bool = True) -> None:
+        """`cut` says that the episode goes on."""
         assert self._writer
+        first, late = self._written[env], self._joined_late[env]
+        self._written[env] = first + len(self._recorders[env]) if cut else 0
+        self._joined_late[env] = late and cut
         origin = f"{type(self.model).__name__} training, environment {env}"
         self._writer.add(
             self._recorders[env].finish(
                 terminated=terminated,
-                cut=cut,
+                cut=cut or late or first > 0,
+                first_step=first,
                 truncated=not terminated,
                 origin=origin,
                 iteration=self.iteration,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from evalviz.report.study import Band, Study
+from evalviz.report.study import Algorithm, Band, Study
 from evalviz.report.style import COLOURS, count_axis, figure, line_style
 from evalviz.report.tables import TITLES
 from evalviz.results.aggregates import Estimate
@@ -65,14 +65,13 @@ def _bands(axes: Any, bands: Mapping[str, Band | None], marker: str = "") -> Non
             )
 
 
-def _legend(drawing: Any, study: Study) -> None:
+def _legend(drawing: Any, study: Study, drawn: Callable[[Algorithm], object]) -> None:
     from matplotlib.lines import Line2D
 
     columns = max(int(drawing.get_figwidth() / (0.6 + _name_inches(study))), 1)
-    lines = [Line2D([], [], **line_style(i)) for i in range(len(study.algorithms))]
-    drawing.legend(
-        lines, list(study.algorithms), loc="outside upper center", ncols=min(len(lines), columns)
-    )
+    shown = {name: i for i, (name, a) in enumerate(study.algorithms.items()) if drawn(a)}
+    lines = [Line2D([], [], **line_style(i)) for i in shown.values()]
+    drawing.legend(lines, list(shown), loc="outside upper center", ncols=min(len(lines), columns))
 
 
 def _name_inches(study: Study) -> float:
@@ -122,7 +121,7 @@ def _profiles(paths: list[Path], study: Study) -> None:
             xlim=(0, min(reach + 0.25, 8)),
             ylim=(-0.02, 1.02),
         )
-        _legend(drawing, study)
+        _legend(drawing, study, lambda algorithm: algorithm.performance_profile)
 
 
 def _improvement(paths: list[Path], study: Study) -> None:
@@ -154,7 +153,7 @@ def _iqm_curve(paths: list[Path], study: Study) -> None:
         _bands(axes, {name: a.iqm_curve for name, a in study.algorithms.items()}, "o")
         axes.set_ylabel("IQM of human-normalised score")
         count_axis(axes, _progress(study))
-        _legend(drawing, study)
+        _legend(drawing, study, lambda algorithm: algorithm.iqm_curve)
 
 
 def _curves(paths: list[Path], study: Study) -> None:
@@ -170,4 +169,4 @@ def _curves(paths: list[Path], study: Study) -> None:
             axes.set_title(game)
             count_axis(axes, _progress(study) if i > len(games) - columns else "")
         drawing.supylabel("score", fontsize=9)
-        _legend(drawing, study)
+        _legend(drawing, study, lambda algorithm: algorithm.curves)

@@ -60,6 +60,8 @@ def stored_curve(store: Store, run: StoredRun) -> Curve:
             f"{unfinished} of its {len(run.points)} checkpoints lack games, and are left out. "
             "Finish or merge them."
         )
+    if run.last and run.last not in run.weights:
+        warnings.append("its folder has a later checkpoint than any that was scored.")
     return Curve(
         name=run.name,
         algorithm=run.algorithm,
@@ -83,9 +85,9 @@ def file_curves(path: Path) -> list[Curve]:
     if path.is_dir():
         logs = sorted(file for name in LOG_NAMES for file in path.rglob(name))
         if not logs:
-            raise EvalvizError(
-                f"{path}: holds no {' or '.join(LOG_NAMES)}. Name a store or a CSV file."
-            )
+            store = next(path.glob("*.sqlite"), None)
+            remedy = f"Did you mean {store}?" if store else "Name a store or a CSV file."
+            raise EvalvizError(f"{path}: holds no {' or '.join(LOG_NAMES)}. {remedy}")
         return [curve for file in logs for curve in file_curves(file)]
     if path.suffix.lower() == ".npz":
         return [_stable_baselines(path)]

@@ -15,30 +15,32 @@ FEW_SEEDS = 5
 MAX_ALGORITHMS = 50
 
 
+def protocol_rules(curves: Sequence[Curve]) -> dict[str, str]:
+    """Each protocol in full, which is as an Atari run states it."""
+    return {c.protocol: c.rules for c in sorted(curves, key=lambda c: len(c.rules)) if c.protocol}
+
+
 def comparable(curves: Sequence[Curve], options: ReportOptions) -> tuple[list[Curve], list[str]]:
     """The runs that may be pooled, and doubts about them. Runs that must not be are refused."""
     warnings = [
         f"{c.name}: {w}" for c in curves for w in c.warnings if not c.scores or "lack games" in w
     ]
-    offered = {c.protocol: c.rules for c in curves if c.protocol}
-    kept = [
-        c for c in curves if c.scores and options.protocol in (None, c.protocol or options.protocol)
-    ]
-    if not kept or (options.protocol and options.protocol not in offered):
-        raise EvalvizError(
-            (
-                f"No finished run was scored under {options.protocol}. "
-                f"Choose from {listing(list(offered))}."
-            )
-            if options.protocol and offered
-            else "No input holds a finished run. Score some with `evalviz eval`."
-        )
-    protocols = {c.protocol: c.rules for c in kept if c.protocol}
+    offered = protocol_rules(curves)
+    menu = "; ".join(f"{name} ({rules.partition('(')[2]}" for name, rules in offered.items())
+    # `eval` calls every custom protocol just that, which is enough if there is only one.
+    names = [name for name in offered if options.protocol in (name, name.partition("-")[0])]
+    if options.protocol and offered and len(names) != 1:
+        raise EvalvizError(f"--protocol {options.protocol}: choose one of {menu}.")
+    kept = [c for c in curves if c.scores and (not names or c.protocol in (None, *names))]
+    if options.protocol and not offered:
+        raise EvalvizError("No input states its protocol. Drop --protocol.")
+    if not kept:
+        raise EvalvizError("No input holds a finished run. Score some with `evalviz eval`.")
+    protocols = protocol_rules(kept)
     if len(protocols) > 1:
         raise EvalvizError(
-            "The runs were scored under different protocols, which cannot be pooled: "
-            + "; ".join(f"{name} ({rules.partition('(')[2]}" for name, rules in protocols.items())
-            + ". Choose one with --protocol."
+            f"The runs were scored under different protocols, which cannot be pooled: {menu}. "
+            "Choose one with --protocol."
         )
     if protocols and not all(c.protocol for c in kept):
         warnings.append(
@@ -137,6 +139,9 @@ def pooling_doubts(
             for key, group in groups.items()
             if len({c.weights or id(c) for c in group}) < len(group)
         ],
+        "Runs' scores rest on different numbers of games": [
+            key for key, group in groups.items() if len({c.final.games for c in group}) > 1
+        ],
         "Runs end at different amounts of training": [
             game
             for game in dict.fromkeys(c.game for c in curves)
@@ -149,9 +154,10 @@ def pooling_doubts(
             )
             and min(ends) < 0.95 * max(ends)
         ],
-        f"Progress is not counted in {unit or 'the same unit'}, so these are left off the curves": [
-            c.name for c in curves if c.placed and c.unit != unit
-        ],
+        (
+            f"Progress is not in {unit}, so these are left off the curves; "
+            "`eval --unit` gives a unit"
+        ): [c.name for c in curves if c.placed and c.unit != unit],
         "A mean curve covers only the stretch that all its seeds have, which these shorten": [
             c.name
             for group in groups.values()

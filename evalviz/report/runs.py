@@ -19,6 +19,10 @@ class Score:
     film: str | None = None
     point: Point | None = None  # where its games are, if in a store
 
+    @property
+    def kept_as_best(self) -> bool:
+        return self.point is not None and self.point.checkpoint.kept_as_best
+
 
 @dataclass
 class Curve:

@@ -19,7 +19,6 @@ from evalviz.report.runs import Curve, Score
 TABLE_LIMIT = 100_000_000
 HEADER_WITHIN = 50
 REQUIRED = ("algorithm", "game", "seed", "score")
-SYNONYMS = {"steps": "step"}
 Rows = list[tuple[int, dict[str, str]]]
 _GROUPED = r"[1-9][0-9]{0,2}"
 # Spaces and the like may group thousands, or follow a sign. `12 5` stays, to be refused.
@@ -28,8 +27,6 @@ _SPACING = re.compile(r"(?<=[0-9])[ '’_](?=[0-9]{3}(?![0-9]))|(?<=^[-+\u2212])
 
 def read_table(path: Path) -> list[Curve]:
     delimiter, rows = read_rows(path, REQUIRED)
-    if "train_seed" in rows[0][1]:
-        raise EvalvizError(f"{path}: lists single games, not training runs. Report from its store.")
     scores = numbers(path, rows, "score", delimiter)
     stepped = any(row.get("step") for _, row in rows)
     steps = numbers(path, rows, "step", delimiter) if stepped else [None] * len(rows)
@@ -80,7 +77,12 @@ def read_rows(path: Path, required: tuple[str, ...]) -> tuple[str, Rows]:
     for delimiter in ",;\t|":
         lines = _lines(path, text, delimiter)
         for _, cells in itertools.islice(lines, HEADER_WITHIN):
-            header = [SYNONYMS.get(cell.lower(), cell.lower()) for cell in cells]
+            header = _header(cells)
+            if {"train_seed", "sha256"} <= set(header):
+                raise EvalvizError(
+                    f"{path}: was written by evalviz, and lacks what a report needs. Name the "
+                    "store that it came from."
+                )
             found = [name for name in required if name in header]
             nearest = max(nearest, found, key=len)
             if len(found) == len(required):
@@ -89,6 +91,11 @@ def read_rows(path: Path, required: tuple[str, ...]) -> tuple[str, Rows]:
     raise EvalvizError(
         f"{path}: has no column {missing[0]!r}. Its header must have {', '.join(required)}."
     )
+
+
+def _header(cells: list[str]) -> list[str]:
+    names = [cell.lower() for cell in cells]
+    return names if "step" in names else ["step" if name == "steps" else name for name in names]
 
 
 def _lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -116,9 +123,7 @@ def _body(
                 f"{path}: row {line} has more cells than the header. "
                 "Quote numbers that hold a comma."
             )
-        if [
-            SYNONYMS.get(cell.lower(), cell.lower()) for cell in cells
-        ] != header:  # joined files repeat it
+        if _header(cells) != header:  # joined files repeat it
             rows.append(
                 (line, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")))
             )

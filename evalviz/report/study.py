@@ -12,7 +12,7 @@ import numpy as np
 from evalviz.core.errors import suggest
 from evalviz.core.text import listing
 from evalviz.report.options import ReportOptions
-from evalviz.report.pooling import pooling_doubts
+from evalviz.report.pooling import pooling_doubts, protocol_rules
 from evalviz.report.runs import Curve
 from evalviz.results.aggregates import METRICS, Estimate, aggregates, improvement, profile
 from evalviz.results.scores import REFERENCE, baselines, t_interval
@@ -83,7 +83,7 @@ def compare(curves: Sequence[Curve], options: ReportOptions, warnings: list[str]
     for curve in curves:
         runs[curve.algorithm][curve.game].append(curve)
     games, excluded = _common_games(runs)
-    units = Counter(curve.unit for curve in curves if curve.placed)
+    units = Counter(curve.unit for curve in curves if curve.placed and curve.unit)
     unit = units.most_common(1)[0][0] if units else None
     warnings = [*warnings, *pooling_doubts(curves, runs, excluded, unit)]
 
@@ -138,9 +138,7 @@ def compare(curves: Sequence[Curve], options: ReportOptions, warnings: list[str]
         )
     return Study(
         checkpoint=options.select,
-        protocol=next(
-            (curve.rules for curve in curves if curve.protocol), "not stated by the inputs"
-        ),
+        protocol=next(iter(protocol_rules(curves).values()), "not stated by the inputs"),
         replicates=options.replicates,
         seed=options.seed,
         unit=unit,

@@ -3,6 +3,7 @@
 import msgspec
 
 from evalviz.core.series import Checkpoint
+from evalviz.results.runs import read_runs
 from evalviz.results.store import Store
 
 DIAGNOSIS_FORMAT = 1
@@ -65,5 +66,9 @@ def save_diagnosis(store: Store, key: str, diagnosis: Diagnosis) -> None:
 
 
 def read_diagnoses(store: Store) -> list[Diagnosis]:
-    rows = store.query("SELECT body FROM memos WHERE kind = 'diagnosis'")
-    return sorted((store.decode(body, Diagnosis) for (body,) in rows), key=lambda found: found.name)
+    """Less those of weights that their run has since replaced."""
+    replaced = {run.id: set(run.superseded) for run in read_runs(store)}
+    rows = store.query("SELECT key, body FROM memos WHERE kind = 'diagnosis'")
+    found = [(key, store.decode(body, Diagnosis)) for key, body in rows]
+    current = [d for key, d in found if d.checkpoints[-1].sha256 not in replaced.get(key, ())]
+    return sorted(current, key=lambda diagnosis: diagnosis.name)

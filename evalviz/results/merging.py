@@ -5,7 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalviz.core.errors import EvalvizError
-from evalviz.results.runs import StoredRun, combine, overwritten, read_runs, write_run
+from evalviz.results.history import combine, overwritten, went_back
+from evalviz.results.runs import StoredRun, delete_run, read_runs, write_run
 from evalviz.results.store import Store
 
 
@@ -37,17 +38,25 @@ def merge_into(target: Store, source: Store) -> int:
             if run.id in known_runs and _rivals(known_runs[run.id], run):
                 run = _set_apart(run)
             other = known_runs.get(run.id) or known_runs.get(_essence(run), run)
-            db.execute("DELETE FROM runs WHERE id = ?", (other.id,))
-            write_run(target, combine(*sorted([other, run], key=lambda one: one.updated)))
+            old, new = sorted([other, run], key=lambda one: one.updated)
+            delete_run(target, other)
+            write_run(target, new if _supersedes(new, old) else combine(target, old, new))
     return added
+
+
+def _supersedes(new: StoredRun, old: StoredRun) -> bool:
+    return not old.weights.isdisjoint(new.superseded)
 
 
 def _rivals(first: StoredRun, second: StoredRun) -> bool:
     """Whether two runs at one path are two trainings, as in containers on different nodes."""
-    if first.weights & second.weights:
-        return any(checkpoint.step is not None for checkpoint in overwritten(first, second))
-    spans = [[step for step, _ in run.numbered] or [0] for run in (first, second)]
-    return max(map(min, spans)) <= min(map(max, spans))
+    old, new = sorted([first, second], key=lambda run: run.updated)
+    if _supersedes(new, old):
+        return False
+    if old.weights & new.weights:
+        return went_back(old, new)
+    spans = [[step for step, _ in run.numbered] or [0] for run in (old, new)]
+    return bool(overwritten(old, new)) or max(map(min, spans)) <= min(map(max, spans))
 
 
 def _set_apart(run: StoredRun) -> StoredRun:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from msgspec.structs import replace
+
 from evalviz.core.errors import UsageError
-from evalviz.core.series import Checkpoint, Series
+from evalviz.core.series import FINAL_WORDS, Checkpoint, Series
 from evalviz.core.settings import MULTIPLIERS, parse_count
 from evalviz.core.text import natural, words
 
@@ -268,7 +270,7 @@ def _interleaved(column: tuple[_Number, ...], steps: list[float]) -> bool:
 
 def _adopt_unnumbered(found: list[Series]) -> list[Series]:
     """`last.ckpt` and `model.pth` end the numbered series beside them; `other.pt` does not."""
-    generic = SAVE_WORDS | {"best", "last", "latest", "final", "end", "policy", "weights", "net"}
+    generic = SAVE_WORDS | FINAL_WORDS | {"best", "policy", "weights", "net"}
 
     def ends(own: set[str], host: Series) -> bool:
         """A name that uses the series' words must use them all: `dqn` is not `double_dqn`."""
@@ -278,7 +280,7 @@ def _adopt_unnumbered(found: list[Series]) -> list[Series]:
 
     numbered = [series for series in found if "*" in series.pattern]
     extra: dict[str, list[Checkpoint]] = defaultdict(list)
-    alone = []
+    alone: dict[tuple[str, ...], list[Series]] = defaultdict(list)
     for series in found:
         if "*" in series.pattern:
             continue
@@ -287,17 +289,13 @@ def _adopt_unnumbered(found: list[Series]) -> list[Series]:
         if len(hosts) == 1:
             extra[hosts[0].pattern] += series.checkpoints
         else:
-            alone.append(series)
-    joined = [
-        Series(
-            name="",
-            folder=series.folder,
-            pattern=series.pattern,
-            checkpoints=(
-                *series.checkpoints,
-                *sorted(extra[series.pattern], key=lambda c: "best" not in c.label),
-            ),
-        )
-        for series in numbered
+            alone[tuple(word for word in words(series.pattern) if word in own)].append(series)
+
+    def joined(host: Series, more: list[Checkpoint]) -> Series:
+        return replace(host, checkpoints=(*host.checkpoints, *sorted(more, key=lambda c: c.order)))
+
+    # `best.pt` and `last.pt` are one run even with no numbered file beside them.
+    return [joined(series, extra[series.pattern]) for series in numbered] + [
+        joined(replace(group[-1], checkpoints=()), [c for s in group for c in s.checkpoints])
+        for group in alone.values()
     ]
-    return joined + alone

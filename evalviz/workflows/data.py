@@ -14,7 +14,6 @@ import msgspec
 from evalviz.core.episode import RANDOM
 from evalviz.core.errors import EvalvizError, UsageError
 from evalviz.core.progress import Progress
-from evalviz.core.recipe import applicable
 from evalviz.core.series import Problem
 from evalviz.datasets import mixing, recording
 from evalviz.datasets.expression import Expression
@@ -86,7 +85,9 @@ def _seeing_alike(runs: list[Run], with_q: bool) -> list[Run]:
 
     def view(run: Run) -> tuple[Any, ...]:
         seen = {
-            name: value for name, value in applicable(run.recipe).items() if name in mixing.SEEING
+            name: value
+            for name, value in mixing.seeing(run.recipe, run.code).items()
+            if name in mixing.SEEING
         }
         return (
             run.game,

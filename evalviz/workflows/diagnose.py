@@ -13,12 +13,11 @@ from evalviz.core.episode import RANDOM
 from evalviz.core.errors import EvalvizError, UsageError
 from evalviz.core.files import check_writable, write_text
 from evalviz.core.progress import Progress
-from evalviz.core.recipe import applicable
 from evalviz.core.series import Problem
 from evalviz.core.text import csv_text, file_stem, listing
 from evalviz.datasets.dataset import Dataset, open_dataset
 from evalviz.datasets.diagnostics import Measure, Sample
-from evalviz.datasets.mixing import reconcile
+from evalviz.datasets.mixing import reconcile, seeing, unknown_frames
 from evalviz.datasets.recording import record
 from evalviz.datasets.target import Target
 from evalviz.evaluation.context import Context, open_context
@@ -68,6 +67,8 @@ def diagnose(
 ) -> Diagnoses:
     own, settings = split(DiagnoseOptions, given), parse(Options, given)
     found, data = find_series(sources, settings), open_dataset(own.data) if own.data else None
+    if data is not None and not len(data):
+        raise EvalvizError(f"{own.data}: holds no transitions. Record some.")
     if any(series.pattern == RANDOM for series in found):
         raise UsageError("The random policy has no Q values to diagnose. Name checkpoints.")
     check_writable(folder / ENDINGS[0])
@@ -179,7 +180,12 @@ def _sample(
         ends = ends | (
             (earlier.episode == batch.episode) & (batch.info["lives"] < earlier.info["lives"])
         )
-    turn, differing = reconcile(layout, applicable(run.recipe))
+    turn, differing = reconcile(layout, seeing(run.recipe, run.code))
+    if state.dtype == np.uint8 and (batch.observation != batch.observation.astype(np.uint8)).any():
+        raise EvalvizError(
+            f"{own.data}: holds scaled frames, where {run.name} takes bytes from 0 to 255. "
+            "Record data from this series."
+        )
     states, following = (
         np.ascontiguousarray(array.swapaxes(2, 3) if turn else array, state.dtype)
         for array in (batch.observation, batch.next_observation)
@@ -191,6 +197,11 @@ def _sample(
             "so these figures may mislead."
         )
     ] * bool(differing)
+    if unknown_frames(layout) or (run.code.observe and not layout.recipe):
+        warnings.append(
+            f"{own.data} does not say how it was preprocessed. Unless it was just as {run.name} "
+            f"sees (axes={run.recipe.axes}), these figures mislead."
+        )
     if layout.game is None and batch.terminated.any():
         warnings.append(
             f"every end of an episode in {own.data} is taken as terminal, even a time limit."

@@ -72,10 +72,14 @@ def film_sources(
 
 def film_paths(output: Location, names: Sequence[str], film: FilmOptions) -> Films:
     """Each film's path, checked for writing, and the series that go in it."""
-    everyone, extension = list(range(len(names))), f".{film.format}"
+    everyone, extension = list(range(len(names))), f".{film.format or 'gif'}"
     if not is_folder(output):
         films = [(Path(output), everyone)]
         check_format(Path(output))
+        if film.format and Path(output).suffix.lower() != extension:
+            raise UsageError(
+                f"{output}: is no {film.format} file. Drop --format, or name a folder."
+            )
         if len(names) > 1 and not together(Path(output), film):
             raise UsageError(
                 f"{output}: is one film, but there are {len(names)} "

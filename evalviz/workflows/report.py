@@ -54,7 +54,9 @@ def report(
             merge_into(context.store, store)
         if len(opened) == 1:
             context.store = opened[0]
-        return _write(context, read_runs(context.store), curves, folder, options)
+        stored = read_runs(context.store)
+        own = [run for run in stored if not run.demo]  # ours must never pass for one of their seeds
+        return _write(context, own if own or curves else stored, curves, folder, options)
 
 
 def report_runs(context: Context, folder: Path, options: ReportOptions) -> list[Path]:

@@ -31,7 +31,15 @@ class _ScriptOptions(Options, frozen=True):
     usual_protocol: ClassVar[tuple[str, str]] = ("greedy", "as play.py plays")
 
 
-def bundled_pong() -> Path:
+class _DemoOptions(Options, frozen=True):
+    demo: ClassVar[bool] = True
+
+
+def demo(output: Location | None, options: dict[str, Any], progress: Progress) -> Result:
+    return film_sources([str(_bundled_pong())], output, options, progress, kind=_DemoOptions)
+
+
+def _bundled_pong() -> Path:
     """In a wheel the series is inside the package; in a checkout it is beside it."""
     package = Path(evalviz.__file__).parent
     inside = package / "checkpoints" / "dqn_pong"
