@@ -46,7 +46,7 @@ def scoring(games):
     best = max(settings, key=lambda setting: peer("evaluate_policy", LAST, 0, *setting)[0])
     peers = {
         "`evaluate_policy`, one environment": (
-            "evaluate_policy", LAST, games, 1, "one process", CORES,
+            "evaluate_policy", LAST, max(games // 4, 1), 1, "one process", CORES,
         ),
         "`evaluate_policy`, {} environments in {}, {} threads".format(*best): (
             "evaluate_policy",
