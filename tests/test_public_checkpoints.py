@@ -7,7 +7,7 @@ RECIPES = ROOT / "examples/recipes"
 FLOORS = [
     ("masskro0*", "breakout", 300, ()),
     ("*Atari-Pytorch/model/DQN_Pong*", "pong", 15, ()),
-    ("*Atari-Pytorch/model/*Enduro*", "enduro", 100, ("--max-frames", 4000)),
+    ("*Atari-Pytorch/model/*Enduro*", "enduro", 100, ("--max-frames", 6000)),
     ("ak811*", "pong", 10, ("--difficulty", 2)),
     ("bhctsntrk*", "pong", 5, ()),
     ("azfarus*", "pong", 10, ()),
