@@ -36,7 +36,7 @@ def peer_rate(*arguments, **settings):
 
 
 def scoring(games):
-    ours, steps = our_rate(games)
+    ours, _ = our_rate(games)
     settings = [
         (n, kind, t)
         for n in (8, 16, 32)
@@ -55,7 +55,6 @@ def scoring(games):
             *best,
         ),
         "`AtariVectorEnv`, 16 environments": ("vector_env", LAST, games, "ale", 16),
-        "the bare emulator on every core": ("emulator", steps, CORES),
     }  # fmt: skip
     rates = {name: peer_rate(*arguments) for name, arguments in peers.items()}
     if OTHER_PYTHON.exists():
@@ -68,6 +67,19 @@ def scoring(games):
             f"{ours:,.0f} steps/s",
             f"{rate:,.0f} steps/s",
             f"{ours / rate:.2f}",
+        )
+
+
+def emulator(games):
+    """In turns, since a shared machine's speed drifts by more than the gap that matters here."""
+    for turn in (1, 2, 3):
+        ours, steps = our_rate(games)
+        bare = peer_rate("emulator", steps, CORES)
+        row(
+            f"`eval`, {games} sticky Pong games, against the bare emulator, turn {turn}",
+            f"{ours:,.0f} steps/s",
+            f"{bare:,.0f} steps/s",
+            f"{ours / bare:.2f}",
         )
 
 
@@ -255,6 +267,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         scoring,
+        emulator,
         scaling,
         film,
         film_memory,

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import signal
 import sys
 from typing import Any
@@ -70,6 +71,8 @@ def main() -> None:
     A SOURCE is a checkpoint, a folder (searched recursively), a quoted glob, hf://owner/repo, or
     the word `random`. To see it work, run: evalviz demo
     """
+    # The cores go to games. NumPy's and OpenCV's idle threads would spin on them as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     atexit.register(gc.freeze)  # or a last collection would add a sixth of a second
     if isinstance(sys.stdout, io.TextIOWrapper):  # a run's name may not fit a Windows code page
         sys.stdout.reconfigure(errors="backslashreplace")
