@@ -13,6 +13,7 @@ T = TypeVar("T", bound=Any)
 Unit = Literal["steps", "frames", "episodes", "epochs", "updates", "iterations"]
 UNITS = get_args(Unit)
 FINAL_WORDS = frozenset(["last", "latest", "final", "end"])
+ROLE_FOLDERS = ("best", "final", "last", "latest")  # their files belong to the run above them
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):

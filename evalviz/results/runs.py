@@ -8,7 +8,7 @@ import msgspec
 
 from evalviz.core.episode import Game
 from evalviz.core.protocol import Protocol
-from evalviz.core.series import Checkpoint
+from evalviz.core.series import ROLE_FOLDERS, Checkpoint
 from evalviz.results.store import Store
 
 NAMES = ("algorithm", "train_seed")
@@ -72,7 +72,7 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
     def file(self, checkpoint: Checkpoint) -> str:
         """Its path inside the run's folder, wherever the command ran and the folder now is."""
         path, nested = PurePath(checkpoint.path), "/" in self.pattern
-        apart = nested or path.parent.name.lower() in ("best", "final", "last", "latest")
+        apart = nested or path.parent.name.lower() in ROLE_FOLDERS
         inside = apart and path.parent.name not in ("", "..", PurePath(self.folder).name)
         return f"{path.parent.name}/{path.name}" if inside else path.name
 

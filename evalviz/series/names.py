@@ -9,7 +9,7 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from evalviz.core.errors import UsageError
-from evalviz.core.series import FINAL_WORDS, Checkpoint, Series
+from evalviz.core.series import FINAL_WORDS, ROLE_FOLDERS, Checkpoint, Series
 from evalviz.core.settings import MULTIPLIERS, parse_count
 from evalviz.core.text import natural, words
 
@@ -128,7 +128,7 @@ def _parse(path: str, stepped: set[PurePath]) -> _Name:
         around, above = _split(file.parent.name)
         vocabulary = set(words(" ".join(around)))
         named = bool(vocabulary) and vocabulary <= SAVE_WORDS | set(UNIT_LABELS) | {"global"}
-        if file.parent.name.lower() in ("best", "final", "last", "latest"):
+        if file.parent.name.lower() in ROLE_FOLDERS:
             return _Name(
                 path, str(file.parent.parent), (f"{file.parent.name}/{stem(file.name)}",), []
             )
