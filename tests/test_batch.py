@@ -36,13 +36,14 @@ def rows(store):
     return Path("rows.csv").read_text()
 
 
-def stored(store="s.sqlite"):
-    with (
-        contextlib.suppress(sqlite3.Error),
-        contextlib.closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as db,
-    ):
+def store():
+    """It never waits for a lock: SQLite's backing off would sleep through hundreds of commits."""
+    return contextlib.closing(sqlite3.connect("s.sqlite", timeout=0, isolation_level=None))
+
+
+def stored():
+    with store() as db:
         return db.execute("SELECT count(*) FROM episodes").fetchone()[0]
-    return 0
 
 
 @pytest.fixture(scope="module")
@@ -62,11 +63,23 @@ def study(tmp_path_factory):
         return home / "job.toml", rows("evalviz.sqlite")
 
 
+@contextlib.contextmanager
 def running(job, *flags, past=0):
-    """A command that is under way, and its workers."""
+    """A command and its workers, kept under way by a read lock that holds up its next commit."""
+
+    def caught():
+        with contextlib.suppress(sqlite3.OperationalError):  # locked, or no tables yet
+            db.execute("BEGIN")
+            if db.execute("SELECT count(*) FROM episodes").fetchone()[0] > past:
+                return True
+        db.rollback()
+        assert command.poll() is None, command.communicate()
+
     command = spawn("batch", job, "--store", "s.sqlite", "--workers", 2, *flags)
-    wait_for(lambda: stored() > past)
-    return command, psutil.Process(command.pid).children()
+    wait_for(Path("s.sqlite").exists)
+    with store() as db:
+        wait_for(caught)
+        yield command, psutil.Process(command.pid).children()
 
 
 def assert_gone(processes):
@@ -79,20 +92,23 @@ def assert_gone(processes):
 
 def test_a_study_killed_twice_resumes_to_the_same_rows(study):
     job, unbroken = study
-    for past in (100, 400):
-        command, workers = running(job, past=past)
-        command.kill()
-        command.communicate()
+    kept = 0
+    for _ in range(2):
+        with running(job, past=kept + 100) as (command, workers):
+            command.kill()
+            command.communicate()
         assert len(workers) == 2
         assert_gone(workers)
-    assert 0 < cli_json("batch", job, "--store", "s.sqlite")["played"] < GAMES - 400
+        kept = stored()
+    assert 200 < kept < GAMES
+    assert cli_json("batch", job, "--store", "s.sqlite")["played"] == GAMES - kept
     assert rows("s.sqlite") == unbroken
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_leaves_nothing_behind(study, signal_number):
-    command, workers = running(study[0])
-    command.send_signal(signal_number)
+    with running(study[0]) as (command, workers):
+        command.send_signal(signal_number)
     _, log = command.communicate()
     assert command.returncode == 130
     assert "Traceback" not in log
@@ -110,8 +126,8 @@ def test_an_interrupted_film_leaves_no_partial_file():
 
 
 def test_a_killed_workers_games_are_played_again(study):
-    command, workers = running(study[0], past=50)
-    workers[0].kill()
+    with running(study[0], past=50) as (command, workers):
+        workers[0].kill()
     command.communicate()
     assert command.returncode == 0
     assert rows("s.sqlite") == study[1]
@@ -183,8 +199,8 @@ def cluster(tmp_path_factory):
 
 def test_dask_gives_the_same_rows_though_a_worker_is_killed(study, cluster):
     address, workers = cluster
-    command, children = running(study[0], "--cluster", address, past=200)
-    workers[0].kill()
+    with running(study[0], "--cluster", address, past=200) as (command, children):
+        workers[0].kill()
     assert "Error" not in command.communicate()[1]
     assert not children
     assert rows("s.sqlite") == study[1]
