@@ -13,6 +13,7 @@ from evalviz.agents.graph import Graph
 
 OPSET, IR_VERSION = 17, 8
 ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int64": 7}
+Piece = bytes | memoryview
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -27,7 +28,7 @@ def open_session(model: bytes) -> Any:
 
 def serialise(graph: Graph, state: np.ndarray) -> bytes:
     """A model for batches like `state`, of any length."""
-    parts = [_field(2, "q")]
+    parts: list[Piece] = [_field(2, "q")]
     for node in graph.nodes:
         links = [
             *(_field(1, name) for name in node.inputs),
@@ -41,13 +42,13 @@ def serialise(graph: Graph, state: np.ndarray) -> bytes:
         head += _field(2, ELEMENT_TYPES[array.dtype.name]) + _field(8, name)
         if array.dtype == np.float32:  # dead units decay to subnormals, which are very slow
             array = array * (np.abs(array) >= np.finfo(np.float32).tiny)
-        parts.append(_field(5, head + _field(9, array.tobytes())))
+        parts += _nested(5, [head, *_nested(9, [array.ravel().view(np.uint8).data])])
     parts.append(_field(11, _value("state", state.dtype.name, state.shape[1:])))
     if graph.noise_size:
         parts.append(_field(11, _value("noise", "float32", (graph.noise_size,))))
     for name in filter(None, (graph.q, graph.returns)):
         parts.append(_field(12, _value(name, "float32", None)))
-    return _field(1, IR_VERSION) + _field(8, _field(2, OPSET)) + _field(7, b"".join(parts))
+    return b"".join([_field(1, IR_VERSION), _field(8, _field(2, OPSET)), *_nested(7, parts)])
 
 
 def _attribute(name: str, value: int | list[int]) -> bytes:
@@ -67,8 +68,12 @@ def _value(name: str, dtype: str, shape: tuple[int, ...] | None) -> bytes:
 def _field(number: int, value: int | str | bytes) -> bytes:
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
-    data = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
+    return b"".join(_nested(number, [value.encode() if isinstance(value, str) else value]))
+
+
+def _nested(number: int, pieces: list[Piece]) -> list[Piece]:
+    """A field left in pieces, so that weights are not copied again at each level."""
+    return [_varint(number << 3 | 2) + _varint(sum(map(len, pieces))), *pieces]
 
 
 def _varint(value: int) -> bytes:
