@@ -1,7 +1,9 @@
 """What a network sees, held byte for byte to the trainers' own wrappers."""
 
 import collections
+import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import ale_py
 import cv2
@@ -15,7 +17,7 @@ from stable_baselines3.common import atari_wrappers, vec_env
 from evalviz.agents.dialects import LAPAN_CROP
 from evalviz.core.episode import Game
 from evalviz.core.recipe import Recipe
-from evalviz.games.emulator import Console
+from evalviz.games import bands, emulator
 from evalviz.games.eye import Eye, QuickEye, eye_for
 from evalviz.games.pixels import Pixels, onto_screen
 from evalviz.games.start import open_session
@@ -151,21 +153,31 @@ def test_a_spot_maps_back_to_where_it_was_on_screen(fields):
     [{}, {"pool": "none"}, {"pool": "grey", "grey": "bgr"}, {"grey": "ale", "size": (84, 64)}],
     ids=str,
 )
-def test_the_quick_way_gives_the_plain_ways_bytes(game, fields):
-    console, draw = Console(Game(game)), random.Random(0)
-    console.new_game()
-    quick, plain = (
-        eye_for(console.ale, Recipe(**fields), None),
-        Eye(console.ale, Recipe(**fields), None),
-    )
-    assert isinstance(quick, QuickEye)
-    for step in range(300):
+def test_the_quick_way_gives_the_plain_ways_bytes(game, fields, monkeypatch):
+    """Two games take turns with one memory of bands, which fills and is emptied on the way."""
+    monkeypatch.setattr(bands, "MOST_PAIRS", 300)
+    recipe, draw, games = Recipe(**fields), random.Random(0), []
+    for console in emulator.borrow(Game(game)), emulator.borrow(Game(game)):
+        console.new_game()
+        quick = eye_for(console.ale, console.game, recipe, None)
+        assert isinstance(quick, QuickEye)
+        games.append((console, quick, Eye(console.ale, recipe, None)))
+    for step, (console, quick, plain) in itertools.product(range(200), games):
         for looks in range(2 if step == 0 else draw.choice([1, 2, 2, 3])):
             for _ in range(1 if looks else 3):
                 console.ale.act(draw.randrange(6))
             quick.look()
             plain.look()
         np.testing.assert_array_equal(quick.frame(), plain.frame())
+    for console, *_ in games:
+        emulator.give_back(console)
+
+
+def test_threads_do_not_share_a_screen():
+    with ThreadPoolExecutor(1) as other:
+        theirs = other.submit(bands.shared, Game("pong"), Recipe()).result()
+    assert bands.shared(Game("pong"), Recipe()) is bands.shared(Game("pong"), Recipe())
+    assert bands.shared(Game("pong"), Recipe()) is not theirs
 
 
 def test_whole_games_score_what_the_trainers_own_loop_scores():

@@ -30,7 +30,7 @@ class AtariSession(Session):
         self._jitter = chance(seed, index, "skip").random
         self.held = NOOP
 
-        self._eye = eye_for(self.ale, recipe, observe)
+        self._eye = eye_for(self.ale, setup.game, recipe, observe)
         # How many of a step's last frames the observation is made from.
         self._looks = 0 if not see else 1 if recipe.pool == "none" else 2
         if see and recipe.stack_of == "frames":
