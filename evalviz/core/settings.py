@@ -46,7 +46,11 @@ def convert(values: Mapping[str, Any], kind: type[T], where: str) -> T:
             checked[key] = msgspec.convert(value, fields[key].type, strict=False)
         except msgspec.ValidationError as error:
             advice = _choices(msgspec.inspect.type_info(fields[key].type)) or error
-            raise UsageError(f"{lead}{key} = {value!r:.80} is not valid. {advice}.") from error
+            if isinstance(value, list | tuple) and (at := re.search(r"`\$\[(\d+)]`$", str(error))):
+                what = f"{key} has {value[int(at[1])]!r:.80}, which"
+            else:
+                what = f"{key} = {value!r:.80}"
+            raise UsageError(f"{lead}{what} is not valid. {advice}.") from error
     for field in fields.values():
         if field.required and field.name not in checked:
             raise UsageError(f"{lead}the key {field.name!r} is missing. Add it.")
