@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import PONG, balancer, cartpole_series, cli, cli_json, refusal
+from helpers import PONG, balancer, cartpole_series, cli, cli_json, refusal, returns
 
 from evalviz.evaluation import results
 from evalviz.results.runs import read_runs
@@ -310,3 +310,15 @@ def test_a_series_with_no_game_does_not_stop_the_others():
     save("r/a/m_1.pt")
     result = cli_json("eval", "r", cartpole_series("r/b", [1]), "--episodes", 1, status=1)
     assert (result["played"], result["errors"][0]["path"]) == (1, "r/a/m_1.pt")
+
+
+def test_bundles_and_a_bare_final_file_are_one_run():
+    Path("run").mkdir()
+    torch.save({"model": balancer(0).state_dict(), "epsilon": 0.5}, "run/model_1.pt")
+    torch.save(balancer(1).state_dict(), "run/model_final.pt")
+    flags = "--game", "CartPole-v1", "--episodes", 1, "--no-trial"
+    poor, good = returns(result := cli_json("eval", "run", *flags))
+    assert (len(result["series"]), good) == (1, [500])
+    assert poor < good
+    torch.save({"other": balancer(1).state_dict()}, "run/model_2.pt")
+    assert len(cli_json("eval", "run", *flags)["series"]) == 2

@@ -192,13 +192,22 @@ def test_a_bad_store_is_named_and_left_alone(make, said):
 def test_files_of_format_1_still_open():
     """Written by the first release. Never regenerate them: add the next format's beside them."""
     shutil.copytree(ROOT / "tests/fixtures", ".", dirs_exist_ok=True)
-    assert cli_json("eval", PONG_LAST, "--episodes", 2, "--store", "store-1.sqlite")["played"] == 0
     study = cli_json("report", "store-1.sqlite", "--films")
     assert study["algorithms"]["dqn"]["games"]["pong"]["mean"] == 20
     assert len(list(Path("report/films").iterdir())) == 1
     assert cli_json("data", "info", "dataset-1.evd")["transitions"] == 30
     assert evalviz.open_dataset("dataset-1.evd")[29].observation.shape == (4, 84, 84)
     assert returns(cli_json("eval", "checkpoint-1.safetensors", "--episodes", 1)) == [[500]]
+
+
+def test_games_of_earlier_play_logic_are_doubted_then_played_again_and_kept():
+    shutil.copy(ROOT / "tests/fixtures/store-1.sqlite", "evalviz.sqlite")
+    assert "an earlier evalviz" in " ".join(cli_json("report", "evalviz.sqlite")["warnings"])
+    assert cli_json("eval", PONG_LAST, "--episodes", 1)["played"] == 1
+    assert "an earlier evalviz" not in " ".join(cli_json("report", "evalviz.sqlite")["warnings"])
+    cli("export", "-o", "games.jsonl")
+    new, old, _ = map(json.loads, Path("games.jsonl").read_text().splitlines())
+    assert (new["run"], old["run"], new["digest"]) == ("dqn_pong", None, old["digest"])
 
 
 def test_best_reports_games_that_had_no_part_in_choosing():

@@ -21,6 +21,7 @@ class Dialect(NamedTuple):
     file: str = ""
     unit: str | None = None
     settled: Literal["always", "vector", "never"] = "never"
+    best_file: str = ""
 
 
 _ADVENTURE: Fields = {"axes": "transposed", "scale": 1.0}
@@ -33,6 +34,7 @@ _KAIXHIN: Fields = {
 LAPAN_CROP: Fields = {"grey": "float", "size": (110, 84), "trim": (18, 102, 0, 84)}
 _SB3: Fields = {"refill": "zeros"}
 _TIANSHOU = r"(^| )(\S+\.)?model\.(net\.0\.0 |net\.0 .*\.Q\.0|preprocess\.|model\.model\.0 )"
+_TIANSHOU_PLAY: Fields = {"scale": 1.0, "start": (1,), "restart": (0, 1)}
 _PFRL = r"^0\.layers\.0 |^conv_layers\.0 .*a_stream|^psi\.0 |^model\.hidden_layers\.0 "
 
 DIALECTS = (
@@ -65,13 +67,9 @@ DIALECTS = (
     Dialect("Kaixhin", r"^conv1 .*fc_z_a", {**_KAIXHIN, "padding": (1, 0, 0)}),
     Dialect("Kaixhin", r"fc_z_a", _KAIXHIN),
     Dialect(
-        "Tianshou",
-        _TIANSHOU,
-        {"scale": 1.0, "start": (1,), "restart": (0, 1)},
-        r"^checkpoint_",
-        "epochs",
+        "Tianshou", _TIANSHOU, _TIANSHOU_PLAY, r"^checkpoint_", "epochs", best_file="policy.pth"
     ),
-    Dialect("Tianshou", _TIANSHOU, {"scale": 1.0, "start": (1,), "restart": (0, 1)}),
+    Dialect("Tianshou", _TIANSHOU, _TIANSHOU_PLAY, best_file="policy.pth"),
     Dialect("PFRL", _PFRL, _NO_FIRE, unit="steps"),
     Dialect("Lapan", r"^conv\.0 ", {**LAPAN_CROP, **_WHOLE_GAMES}, file=r"-best\.dat$"),
     Dialect("Lapan", r"^conv\.0 ", {"refill": "zeros"}, file=r"\.dat$"),

@@ -55,11 +55,17 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     train_seed: str | None = None
     warnings: tuple[str, ...] = ()
 
+    def same_network(self, other: "Facts") -> bool:
+        """Whether two files can share a recipe. One may be bare, and one inside a bundle."""
+        bare, bundled = sorted((self.layers, other.layers), key=lambda names: len("".join(names)))
+        key = bundled[0].removesuffix(bare[0]) if bare else ""
+        alike = key[-1:] in ("", ".") and bundled == tuple(key + name for name in bare)
+        return alike and self._build == other._build
+
     @property
-    def signature(self) -> tuple[Any, ...]:
-        """Files that differ here cannot share a recipe."""
+    def _build(self) -> tuple[Any, ...]:
         shape = self.kernels, self.cells, self.inputs, self.outputs, self.values
-        return self.layers, shape, msgspec.json.encode(self.fields), self.game
+        return shape, msgspec.json.encode(self.fields), self.game
 
 
 def assemble(data: bytes, recipe: Recipe) -> tuple[Weights, Layers, list[Structure]]:

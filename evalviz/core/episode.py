@@ -8,7 +8,7 @@ from evalviz.core.protocol import Protocol
 from evalviz.core.recipe import Recipe
 
 # Raise this with any change that could alter a game: stored episodes then stop matching.
-PLAY_VERSION = 1
+PLAY_VERSION = 2
 RANDOM = "random"
 STALL_FRAMES = 18_000
 # Users' seeds start at 0, so games on negative seeds are never among those they score.

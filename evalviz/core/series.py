@@ -24,11 +24,12 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     unit: str | None = None
     agent_steps: int | None = None
     sha256: str = ""
+    best_by_trainer: bool = False  # its trainer keeps the best under this name
 
     @property
     def kept_as_best(self) -> bool:
         file = PurePath(self.path)
-        return "best" in words(file.stem) or file.parent.name.lower() == "best"
+        return self.best_by_trainer or "best" in [*words(file.stem), file.parent.name.lower()]
 
     @property
     def said_final(self) -> bool:

@@ -38,9 +38,9 @@ def with_progress(series: Series, known: Known, options: Options) -> Series:
             unit = dialect.unit
         if step == facts.step and facts.unit:
             unit = facts.unit
-        checkpoints.append(
-            replace(checkpoint, step=step, unit=None if step is None else options.unit or unit)
-        )
+        unit = None if step is None else options.unit or unit
+        best = os.path.basename(checkpoint.path) == dialect.best_file
+        checkpoints.append(replace(checkpoint, step=step, unit=unit, best_by_trainer=best))
     checkpoints.sort(key=lambda checkpoint: checkpoint.order)
     return replace(series, checkpoints=tuple(checkpoints))
 

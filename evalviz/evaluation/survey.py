@@ -3,7 +3,6 @@
 import hashlib
 import os
 import time
-from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -31,7 +30,7 @@ def survey(
 ) -> tuple[list[Series], Known]:
     """The series' sound files, split where they hold different networks, and their facts."""
     known: Known = {}
-    alike: dict[Any, list[Checkpoint]] = defaultdict(list)
+    alike: dict[str, list[Checkpoint]] = {}  # by the hash of the first of them
     reading = memo_key(FACTS_VERSION, recipe, code.digest)
     for checkpoint in series.checkpoints:
         path = checkpoint.path
@@ -45,7 +44,8 @@ def survey(
                 sha, facts = hashlib.sha256(data).hexdigest(), examine(data, recipe, code)
                 context.store.remember("facts", sha + reading, facts)
             known[sha] = facts
-            alike[facts.signature].append(replace(checkpoint, sha256=sha))
+            first = next((first for first in alike if known[first].same_network(facts)), sha)
+            alike.setdefault(first, []).append(replace(checkpoint, sha256=sha))
         except NoNetwork as error:
             context.strays[path] = str(error)
         except BadFile as error:

@@ -55,11 +55,6 @@ def stored_curve(store: Store, run: StoredRun) -> Curve:
 
     scores = list(filter(None, map(score, run.points)))
     warnings = list(run.warnings)
-    if unfinished := len(run.points) - len(scores):
-        warnings.append(
-            f"{unfinished} of its {len(run.points)} checkpoints lack games, and are left out. "
-            "Finish or merge them."
-        )
     if run.last and run.last not in run.weights:
         warnings.append("its folder has a later checkpoint than any that was scored.")
     return Curve(
@@ -77,6 +72,8 @@ def stored_curve(store: Store, run: StoredRun) -> Curve:
         weights=run.points[-1].checkpoint.sha256,
         recipe={name: (value, run.origins.get(name, "")) for name, value in run.recipe.items()},
         warnings=warnings,
+        unfinished=len(run.points) - len(scores),
+        outdated=sum(store.outdated(point.setup) for point in run.points),
     )
 
 

@@ -22,9 +22,12 @@ def protocol_rules(curves: Sequence[Curve]) -> dict[str, str]:
 
 def comparable(curves: Sequence[Curve], options: ReportOptions) -> tuple[list[Curve], list[str]]:
     """The runs that may be pooled, and doubts about them. Runs that must not be are refused."""
-    warnings = [
-        f"{c.name}: {w}" for c in curves for w in c.warnings if not c.scores or "lack games" in w
-    ]
+    warnings = [f"{c.name}: {w}" for c in curves if not c.scores for w in c.warnings]
+    if unfinished := [f"{c.unfinished} in {c.name}" for c in curves if c.unfinished]:
+        warnings.append(
+            f"Checkpoints that lack games are left out: {listing(unfinished, 8)}. "
+            "Finish or merge them."
+        )
     offered = protocol_rules(curves)
     menu = "; ".join(f"{name} ({rules.partition('(')[2]}" for name, rules in offered.items())
     # `eval` calls every custom protocol just that, which is enough if there is only one.
@@ -110,6 +113,9 @@ def pooling_doubts(
         for name, own in runs.items()
     }
     checks = {
+        "Scores are from an earlier evalviz, which misread some networks; score them again": [
+            c.name for c in curves if c.outdated
+        ],
         "Names that differ only in case or punctuation were kept apart; spell them alike to pool": [
             *_lookalikes(runs),
             *_lookalikes(curve.game for curve in curves),

@@ -42,6 +42,8 @@ class Curve:
     trail: tuple[str, ...] = ()  # what its path says, if that is where its algorithm came from
     recipe: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unfinished: int = 0  # checkpoints that lack games
+    outdated: int = 0  # and those played by logic that has since been corrected
 
     @property
     def final(self) -> Score:

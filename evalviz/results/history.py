@@ -143,7 +143,8 @@ def combine(store: Store, old: StoredRun, new: StoredRun) -> StoredRun:
         renumbered |= (earlier.checkpoint.step, earlier.checkpoint.unit) != (now.step, now.unit)
         # More games are better than fewer, but a job may be killed before it has played them.
         if replace(earlier, checkpoint=now) != point and complete(earlier):
-            better = earlier.episodes > point.episodes or not complete(point)
+            more = earlier.episodes > point.episodes and not store.outdated(earlier.setup)
+            better = more or not complete(point)
             point = replace(earlier, checkpoint=now) if better else point
         fresh.append(point)
     files = new.files

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from evalviz.core.episode import Episode, Outcome, Setup
+from evalviz.core.episode import PLAY_VERSION, Episode, Outcome, Setup
 from evalviz.core.errors import EvalvizError, one_line
 from evalviz.core.files import check_writable
 
@@ -131,6 +131,11 @@ class Store:
 
     def setup(self, key: str) -> Setup:
         return self.decode(self.query("SELECT body FROM setups WHERE key = ?", key)[0][0], Setup)
+
+    def outdated(self, key: str) -> bool:
+        """Whether a setup's games were played by logic that has since been corrected."""
+        rows = self.query("SELECT body FROM setups WHERE key = ?", key)
+        return any(self.decode(body, Setup).logic < PLAY_VERSION for (body,) in rows)
 
     def outcomes(self, key: str, seed: int, count: int) -> list[Outcome]:
         """Those of the first `count` games that are stored, in order."""

@@ -7,7 +7,7 @@ import numpy as np
 import pfrl
 import pytest
 import torch
-from helpers import assert_same_q, cli_json, opened, screens
+from helpers import BRIEF, assert_same_q, cli_json, opened, screens
 from pfrl import nn as pnn
 from pfrl import q_functions
 from tianshou.algorithm import C51, DQN, IQN, QRDQN, RainbowDQN
@@ -70,6 +70,16 @@ def test_tianshou(name, even_fractions):
     logits = policy(Batch(obs=screens(), info={})).logits
     assert_same_q(opened("checkpoint_3.pth")[0], screens(), policy.compute_q_value(logits, None))
     assert dialect("checkpoint_3.pth") == "Tianshou"
+
+
+def test_tianshous_best_policy_is_in_its_run_and_is_not_the_end():
+    kind, policy = tianshou_algorithm("dqn")
+    algorithm = kind(policy=policy, optim=AdamOptimizerFactory(), target_update_freq=9)
+    torch.save(algorithm.state_dict(), "policy.pth")
+    enliven(policy.model)
+    torch.save({"model": algorithm.state_dict()}, "checkpoint_3.pth")
+    [series] = cli_json("eval", ".", "--game", "pong", "--pick", 1, "--no-trial", *BRIEF)["series"]
+    assert [(c["step"], c["unit"]) for c in series["checkpoints"]] == [(3, "epochs")]
 
 
 class SharedBias(nn.Module):
