@@ -165,3 +165,13 @@ def test_an_episode_that_spans_two_calls_is_no_whole_game():
     assert [e.first_step + e.steps for e in episodes if e.terminated] == true
     assert [e.whole for e in episodes] == [e.terminated and not e.first_step for e in episodes]
     assert any(e.first_step for e in episodes)
+
+
+def test_training_that_resumes_in_new_environments_continues_no_old_episode():
+    model, callback = DQN("MlpPolicy", "CartPole-v1", seed=0), evalviz.TrajectoryCallback("t.evd")
+    model.learn(4, callback).save("m.zip")
+    model = DQN.load("m.zip", env_util.make_vec_env("CartPole-v1", 2))
+    model.learn(200, callback, reset_num_timesteps=False)
+    episodes = evalviz.open_dataset("t.evd").episodes
+    assert {e.first_step for e in episodes} == {0}
+    assert [e.steps for e in episodes if e.terminated] == [g["l"] for g in model.ep_info_buffer]

@@ -36,6 +36,7 @@ class TrajectoryCallback(BaseCallback):
         self._writer: Writer | None = None
         self._recorders: list[Recorder] = []
         self._written: list[int] = []  # steps of each environment's episode so far
+        self._left_at: Any = None
 
     def next_iteration(self) -> None:
         self.iteration += 1
@@ -66,8 +67,10 @@ class TrajectoryCallback(BaseCallback):
         self._writer = Writer(self.path)
         # Told not to reset, `learn` goes on in the middle of its episodes.
         resumed = self.model.num_timesteps > 0 and not self.locals["reset_num_timesteps"]
-        self._joined_late = [resumed and not self._written] * len(observations)
-        if not (resumed and self._written):
+        # They are the ones left off only if nothing has stepped or replaced the environments.
+        unbroken, self._left_at = resumed and observations is self._left_at, None
+        if not unbroken:
+            self._joined_late = [resumed] * len(observations)
             self._written = [0] * len(observations)
         self._recorders = [
             Recorder(self._layout, self._frames(observation)) for observation in observations
@@ -130,4 +133,5 @@ class TrajectoryCallback(BaseCallback):
         for env, recorder in enumerate(self._recorders):
             if len(recorder):
                 self._write(env)
+        self._left_at = self.model._last_obs
         self._writer.close()
