@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import msgspec
 
@@ -46,6 +46,13 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
             unnumbered and not self.kept_as_best,
             unnumbered and self.said_final,
         )
+
+    def counted(self, unit: str | None, skip: int) -> Self:
+        """With its number read in `unit`, where a step takes `skip` frames."""
+        if self.step is None:
+            return self
+        each = {"steps": 1, "frames": skip}.get(unit or "")
+        return msgspec.structs.replace(self, unit=unit, agent_steps=each and self.step // each)
 
     @property
     def label(self) -> str:

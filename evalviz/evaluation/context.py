@@ -11,6 +11,7 @@ from evalviz.core.series import Problem
 from evalviz.evaluation.options import Options, usable_cores
 from evalviz.evaluation.pool import Executor, LocalPool
 from evalviz.evaluation.tasks import Agent
+from evalviz.results.runs import StoredRun
 from evalviz.results.store import Store
 
 
@@ -25,7 +26,7 @@ class Context:
         self.warnings: list[str] = []
         self.strays: dict[str, str] = {}  # sound files that hold no network
         self.played = 0
-        self.recorded: set[str] = set()  # the ids of its runs in the store
+        self.recorded: dict[str, StoredRun] = {}  # its runs by id, with only its own games
         self.local = LocalPool(options.workers or usable_cores())
         stack.callback(self.local.close)
         self._options, self._stack = options, stack

@@ -54,7 +54,8 @@ def score(
         results.append(replace(result, best=winner))
         if run.options.episodes:
             stored.append(run.stored(result.warnings, point, study))
-    context.recorded.update(record_runs(context.store, stored, hash_of)[0])
+    for own, whole in zip(stored, record_runs(context.store, stored, hash_of)[0], strict=True):
+        context.recorded[whole.id] = replace(whole, points=own.points, best=own.best)
     return results
 
 

@@ -123,7 +123,7 @@ class Run:
             trail=self.trail,
             scored=scored,
             demo=self.options.demo,
-            folder=os.path.abspath(self.series.folder),
+            folder=os.path.realpath(self.series.folder),
             pattern=self.series.pattern,
             game=self.game,
             protocol=self.protocol,
@@ -132,6 +132,7 @@ class Run:
             warnings=tuple(warnings),
             points=tuple(self.point(checkpoint, self.options.seed) for checkpoint in self.chosen),
             best=best,
+            best_of=len(self.chosen) if best else 0,
             last=final(self.series.checkpoints).sha256,
             updated=time.time(),
         )

@@ -69,12 +69,8 @@ def order_doubts(series: Series) -> list[str]:
 
 
 def count_steps(run: Run) -> None:
-    per_step = {"steps": 1, "frames": run.recipe.skip if run.game.atari else 1}
-
     def counted(checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.step is None or checkpoint.unit not in per_step:
-            return checkpoint
-        return replace(checkpoint, agent_steps=checkpoint.step // per_step[checkpoint.unit])
+        return checkpoint.counted(checkpoint.unit, run.recipe.skip if run.game.atari else 1)
 
     run.series = replace(run.series, checkpoints=tuple(map(counted, run.series.checkpoints)))
     run.chosen = tuple(map(counted, run.chosen))

@@ -67,8 +67,11 @@ def save_diagnosis(store: Store, key: str, diagnosis: Diagnosis) -> None:
 
 def read_diagnoses(store: Store) -> list[Diagnosis]:
     """Less those of weights that their run has since replaced."""
-    replaced = {run.id: set(run.superseded) for run in read_runs(store)}
-    rows = store.query("SELECT key, body FROM memos WHERE kind = 'diagnosis'")
-    found = [(key, store.decode(body, Diagnosis)) for key, body in rows]
-    current = [d for key, d in found if d.checkpoints[-1].sha256 not in replaced.get(key, ())]
+    runs = read_runs(store)
+    replaced = {sha for run in runs for sha in run.superseded}.difference(
+        *(r.weights for r in runs)
+    )
+    rows = store.query("SELECT body FROM memos WHERE kind = 'diagnosis'")
+    found = [store.decode(body, Diagnosis) for (body,) in rows]
+    current = [d for d in found if d.checkpoints[-1].sha256 not in replaced]
     return sorted(current, key=lambda diagnosis: diagnosis.name)

@@ -2,13 +2,17 @@
 
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from evalviz.core.series import Checkpoint
 from evalviz.core.text import listing
-from evalviz.results.runs import Point, StoredRun, delete_run, read_runs, write_run
+from evalviz.results.combining import combine
+from evalviz.results.runs import StoredRun, delete_run, read_runs, write_run
 from evalviz.results.store import Store
+from evalviz.series.names import group_series
 
 MOST_SUPERSEDED = 200
 # What a file holds now, or None if it is gone.
@@ -17,53 +21,130 @@ Hasher = Callable[[str], str | None]
 
 def record_runs(
     store: Store, runs: list[StoredRun], hash_of: Hasher
-) -> tuple[list[str], list[str]]:
-    """Returns the ids that they are stored under, and warnings."""
-    ids: list[str] = []
+) -> tuple[list[StoredRun], list[str]]:
+    """Returns them as they are stored, and warnings."""
+    recorded: list[StoredRun] = []
     warnings: list[str] = []
     if not runs:
-        return ids, warnings
+        return recorded, warnings
     with store.transaction():
         known = {old.id: old for old in read_runs(store)}
         own = {run.id for run in runs}
         others = {key: old for key, old in known.items() if key not in own}
         gone = {old.folder for old in others.values() if not os.path.exists(old.folder)}
         for run in runs:
-            earlier = [
-                old
-                for old in others.values()
-                if (old.folder in gone or old.folder == run.folder)
-                and _continues(old, run, hash_of, moved=old.folder in gone)
+            for old in _step_folders(run, others.values()):
+                delete_run(store, others.pop(old.id))
+            near = [
+                old for old in others.values() if old.folder in gone or old.folder == run.folder
             ]
-            # Runs that the user named apart stay apart.
-            named = sorted((old for old in earlier if old.named), key=lambda old: old.updated)
-            earlier = [old for old in earlier if not old.named] + named[-1:]
-            for old in [*filter(None, [known.get(run.id)]), *earlier]:
+            itself = known.get(run.id)
+            if not itself:
+                run = _as_part(run, near)
+            for old in [*filter(None, [itself]), *_earlier(run, near, hash_of)]:
                 others.pop(old.id, None)
                 delete_run(store, old)
-                if (old.scored and not run.scored) or not _trained_afresh(old, run, hash_of):
-                    run = combine(store, _less_stale(old, run, hash_of), run)
-                else:
-                    warnings += [_replaced(old, run)] * old.scored
-                run = _superseding(old, run)
+                run, said = _take_over(store, old, run, hash_of)
+                warnings += said
             write_run(store, run)
-            ids.append(run.id)
-    return ids, warnings
+            recorded.append(run)
+    return recorded, warnings
 
 
-def _continues(old: StoredRun, new: StoredRun, hash_of: Hasher, moved: bool) -> bool:
+def _step_folders(run: StoredRun, others: Iterable[StoredRun]) -> list[StoredRun]:
+    """`1000/model.pt` and `2000/model.pt` pass for seeds until later folders show them as steps."""
+    return [
+        old
+        for old in others
+        if "/" in run.pattern
+        and os.path.dirname(old.folder) == run.folder
+        and (old.game, old.protocol) == (run.game, run.protocol)
+        and "train_seed" not in old.stated
+        and old.weights <= run.weights
+    ]
+
+
+def _as_part(run: StoredRun, near: list[StoredRun]) -> StoredRun:
+    """`best.pt`, scored or filmed alone, still belongs to the run beside it."""
+
+    def hosts(old: StoredRun) -> bool:
+        alike = (old.folder, old.game, old.protocol) == (run.folder, run.game, run.protocol)
+        if not alike or old.pattern == run.pattern or _named_apart(old, run):
+            return False
+        paths = [os.path.join(run.folder, file) for file in old.files | run.files]
+        return len(paths) > len(run.files) and len(group_series(paths)) == 1
+
+    found = [] if "*" in run.pattern else list(filter(hosts, near))
+    if len({old.pattern for old in found}) != 1:
+        return run
+    fields = {"name", "pattern", "last", "algorithm", "train_seed", "trail"} - set(run.stated)
+    if "algorithm" in run.stated:
+        fields.remove("trail")
+    return replace(run, **{field: getattr(found[0], field) for field in fields})
+
+
+def _named_apart(old: StoredRun, new: StoredRun) -> bool:
+    return any(old.stated.get(name, value) != value for name, value in new.stated.items())
+
+
+def _earlier(run: StoredRun, near: list[StoredRun], hash_of: Hasher) -> list[StoredRun]:
+    """Runs that the user named apart stay apart, so only the likeliest of them is continued."""
+    found = [old for old in near if _continues(old, run, hash_of)]
+    named = [old for old in found if old.named]
+    named.sort(key=lambda old: (old.same_recipe(run), old.updated))
+    return [old for old in found if not old.named] + named[-1:]
+
+
+def _continues(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
     """Whether `new` is `old` under another name, in a renamed folder, or with more files."""
     if (old.game, old.protocol) != (new.game, new.protocol):
         return False
-    same_files = old.points[-1].checkpoint.sha256 in new.weights
-    if any(old.stated.get(name, value) != value for name, value in new.stated.items()):
-        return same_files and old.same_recipe(new) and not moved
+    moved = old.folder != new.folder
+    if _named_apart(old, new):
+        renamed = not moved and old.leads_to(new) and old.same_recipe(new)
+        return renamed and not _trained_afresh(old, new, hash_of)
     if moved:
-        return same_files
+        if not old.leads_to(new):
+            return False
+        # A fine-tune starts from a copy of one file, and must not pass under its parent's name.
+        inherits = old.stated.keys() - new.stated.keys() and new.weights - old.weights
+        return not inherits or all(_on_disk(old, c, new, hash_of) for _, c in old.numbered)
     if old.pattern == new.pattern:
         related = bool(old.weights & new.weights) or not overwritten(old, new)
-        return related and not _trained_afresh(old, new, hash_of)
-    return same_files and old.files.keys() <= new.files.keys()
+        loose = not new.numbered and len(new.files) < len(old.files)
+        return (related or loose) and not _trained_afresh(old, new, hash_of)
+    return old.files.keys() <= new.files.keys() and (old.leads_to(new) or not old.numbered)
+
+
+def _take_over(
+    store: Store, old: StoredRun, new: StoredRun, hash_of: Hasher
+) -> tuple[StoredRun, list[str]]:
+    if old.scored and not new.scored:
+        return combine(store, old, new), []
+    said = []
+    if _trained_afresh(old, new, hash_of):
+        had = old.weights
+        left = [c.label for _, c in new.numbered if c.sha256 in had]
+        said.append(
+            "its folder has been trained into afresh, so it replaces the earlier run in reports. "
+            "To keep such runs, give each a --train-seed."
+            + (f" Left from the earlier one, and still counted: {listing(left)}." if left else "")
+        )
+    else:
+        stale = _stale(old, new, hash_of)
+        if not old.same_recipe(new):
+            said.append(
+                f"its scores replace those that {old.algorithm} had under another recipe. "
+                "To report both, give each an --algorithm."
+            )
+        elif ends := [c.label for c in stale if c.step is not None]:
+            said.append(f"its last checkpoints are gone, so reports drop them: {listing(ends)}.")
+        held = tuple(point for point in old.points if point.checkpoint not in stale)
+        new = combine(store, replace(old, points=held), new)
+    lost = dict.fromkeys([*old.superseded, *new.superseded, *sorted(old.weights)])
+    kept = new.weights
+    new = replace(new, superseded=tuple(sha for sha in lost if sha not in kept)[-MOST_SUPERSEDED:])
+    return new, [f"{new.name}: {text}" for text in said if old.scored]
 
 
 def overwritten(old: StoredRun, new: StoredRun) -> list[tuple[int | None, int | None]]:
@@ -80,78 +161,34 @@ def went_back(old: StoredRun, new: StoredRun) -> bool:
     return any(a is not None and b is not None and b <= a for a, b in overwritten(old, new))
 
 
+def _on_disk(old: StoredRun, checkpoint: Checkpoint, new: StoredRun, hash_of: Hasher) -> bool:
+    return hash_of(os.path.join(new.folder, old.file(checkpoint))) == checkpoint.sha256
+
+
 def _trained_afresh(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
     """A run that goes on may rewrite `latest.pt` and delete early files, but it never goes back."""
-    had, has = old.weights, new.weights
+    had, has, files = old.weights, new.weights, new.files
     first_new = min((step for step, c in new.numbered if c.sha256 not in had), default=math.inf)
     last_shared = max((step for step, c in new.numbered if c.sha256 in had), default=-1)
+
+    def contradicted(step: int, c: Checkpoint) -> bool:
+        file = old.file(c)
+        now = hash_of(os.path.join(new.folder, file))
+        if step >= first_new and step > last_shared:
+            return now != c.sha256
+        rolling = c.said_final or c.kept_as_best or not re.search("[0-9]", file)
+        return now not in (None, c.sha256) and not rolling and file not in files
+
     return went_back(old, new) or any(
-        hash_of(os.path.join(new.folder, old.file(c))) != c.sha256
-        for step, c in old.numbered
-        if c.sha256 not in has and step >= first_new and step > last_shared
+        contradicted(step, c) for step, c in old.numbered if c.sha256 not in has
     )
 
 
-def _less_stale(old: StoredRun, new: StoredRun, hash_of: Hasher) -> StoredRun:
-    """Without a number, a file that has changed or gone would pass for the final checkpoint."""
-
-    def holds(point: Point) -> bool:
-        c = point.checkpoint
-        return (
-            c.step is not None
-            or c.sha256 in new.weights
-            or hash_of(os.path.join(new.folder, old.file(c))) == c.sha256
-        )
-
-    film_of_study = old.scored and not new.scored
-    return old if film_of_study else replace(old, points=tuple(filter(holds, old.points)))
-
-
-def _replaced(old: StoredRun, new: StoredRun) -> str:
-    had = old.weights
-    left = [c.label for _, c in new.numbered if c.sha256 in had]
-    return (
-        f"{new.name}: its folder has been trained into afresh, so it replaces the earlier run in "
-        "reports. To keep such runs, give each a --train-seed."
-    ) + (f" Left from the earlier one, and still counted: {listing(left)}." if left else "")
-
-
-def _superseding(old: StoredRun, new: StoredRun) -> StoredRun:
-    lost = dict.fromkeys([*old.superseded, *new.superseded, *sorted(old.weights - new.weights)])
-    return replace(new, superseded=tuple(lost)[-MOST_SUPERSEDED:])
-
-
-def combine(store: Store, old: StoredRun, new: StoredRun) -> StoredRun:
-    """Keep the names that the user gave, and the points of `old` that still hold."""
-    if kept := {name: value for name, value in old.stated.items() if name not in new.stated}:
-        trail = old.trail if "algorithm" in kept else new.trail
-        new = replace(new, **kept, named=True, given=(*kept, *new.stated), trail=trail)
-    if old.scored and not new.scored:  # a film may rename a study, but never changes its scores
-        naming = ("name", "algorithm", "train_seed", "named", "given", "trail", "folder")
-        return replace(old, **{field: getattr(new, field) for field in naming})
-    if not old.same_recipe(new):
-        return new
-
-    def complete(point: Point) -> bool:
-        return len(store.outcomes(point.setup, point.seed, point.episodes)) == point.episodes
-
-    points = {(old.file(p.checkpoint), p.checkpoint.sha256): p for p in old.points}
-    renumbered, fresh = False, []
-    for point in new.points:
-        now = point.checkpoint
-        earlier = points.pop((new.file(now), now.sha256), point)
-        renumbered |= (earlier.checkpoint.step, earlier.checkpoint.unit) != (now.step, now.unit)
-        # More games are better than fewer, but a job may be killed before it has played them.
-        if replace(earlier, checkpoint=now) != point and complete(earlier):
-            more = earlier.episodes > point.episodes and not store.outdated(earlier.setup)
-            better = more or not complete(point)
-            point = replace(earlier, checkpoint=now) if better else point
-        fresh.append(point)
-    files = new.files
-    rest = [
-        p for (file, _), p in points.items() if p.checkpoint.step is not None or file not in files
-    ]
-    ordered = sorted([*([] if renumbered else rest), *fresh], key=lambda p: p.checkpoint.order)
-    unchanged = {point.setup for point in ordered} == {point.setup for point in old.points}
-    best = new.best or (old.best if unchanged else None)
-    return replace(new, points=tuple(ordered), best=best)
+def _stale(old: StoredRun, new: StoredRun, hash_of: Hasher) -> list[Checkpoint]:
+    """Those that have changed or gone, and would pass for the end of the run as it is now."""
+    has = new.weights
+    checkpoints = [point.checkpoint for point in old.points]
+    gone = {c for c in checkpoints if c.sha256 not in has and not _on_disk(old, c, new, hash_of)}
+    steps = [step for step, c in (*new.numbered, *old.numbered) if c not in gone]
+    end = max(steps) if steps and new.last in has | old.weights else math.inf
+    return [c for c in checkpoints if c in gone and (c.step is None or c.step > end)]

@@ -40,6 +40,7 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
     points: tuple[Point, ...]
     best: Point | None = None
+    best_of: int = 0  # how many checkpoints it was chosen from
     last: str = ""  # the hash of the series' final checkpoint, scored or not
     superseded: tuple[str, ...] = ()  # hashes that it once had, so a merge knows its older self
     scored: bool = False  # made by `eval` or `batch`, rather than by a film in passing
@@ -75,6 +76,11 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
         apart = nested or path.parent.name.lower() in ROLE_FOLDERS
         inside = apart and path.parent.name not in ("", "..", PurePath(self.folder).name)
         return f"{path.parent.name}/{path.name}" if inside else path.name
+
+    def leads_to(self, later: "StoredRun") -> bool:
+        """Whether `later` has this run's end, or its last numbered file, as `latest.pt` changes."""
+        ends = [self.points[-1].checkpoint, *(c for _, c in self.numbered[-1:])]
+        return not later.weights.isdisjoint(c.sha256 for c in ends)
 
     def same_recipe(self, other: "StoredRun") -> bool:
         return len({msgspec.json.encode((run.recipe, run.code)) for run in (self, other)}) == 1

@@ -12,6 +12,7 @@ from evalviz.core.episode import Setup
 from evalviz.core.files import check_writable, write_text
 from evalviz.core.progress import Progress
 from evalviz.core.series import Checkpoint, Series
+from evalviz.core.text import listing
 from evalviz.evaluation.context import Context, open_context
 from evalviz.evaluation.options import Options
 from evalviz.evaluation.run import Run
@@ -60,14 +61,9 @@ def report(
 
 
 def report_runs(context: Context, folder: Path, options: ReportOptions) -> list[Path]:
-    """A job reports on its own runs, whatever else its store holds."""
-    study, written = _write(
-        context,
-        [run for run in read_runs(context.store) if run.id in context.recorded],
-        [],
-        folder,
-        options,
-    )
+    """A job reports on its own runs and games, whatever else its store holds."""
+    runs = sorted(context.recorded.values(), key=lambda run: (run.name, run.id))
+    study, written = _write(context, runs, [], folder, options)
     context.warnings += study.warnings
     return written
 
@@ -79,8 +75,15 @@ def _write(
     folder: Path,
     options: ReportOptions,
 ) -> tuple[Study, list[Path]]:
-    pairs = [(run, stored_curve(context.store, run)) for run in stored]
+    studied = {(run.folder, run.game) for run in stored if run.scored}
+    filmed = [run for run in stored if not run.scored and (run.folder, run.game) in studied]
+    pairs = [(run, stored_curve(context.store, run)) for run in stored if run not in filmed]
     curves, warnings = comparable([*(curve for _, curve in pairs), *others], options)
+    if filmed:
+        warnings.append(
+            "Games played only for a film are left out, as their folder has been scored: "
+            f"{listing([run.name for run in filmed], 8)}. Use `evalviz eval` to report them."
+        )
     if options.films:
         kept = set(map(id, curves))
         warnings += _films(context, [pair for pair in pairs if id(pair[1]) in kept], folder)

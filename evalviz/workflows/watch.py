@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator
 from typing import Any
 
+from evalviz.core.episode import RANDOM
 from evalviz.core.errors import EvalvizError, UsageError
 from evalviz.core.progress import Progress
 from evalviz.evaluation.context import open_context
@@ -42,6 +43,7 @@ def watch(
     if settings.game:
         resolve(settings.game)
     summary_paths(output, ["run"])
+    baseline = RANDOM in sources and not os.path.exists(RANDOM)
     progress.note(f"Watching {', '.join(sources)}. Ctrl-C stops.")
     with (
         contextlib.closing(Logs(logging, output)) as logs,
@@ -61,7 +63,8 @@ def watch(
             if still.items() - scored.items():
                 for gathered in (context.errors, context.warnings, context.strays):
                     gathered.clear()
-                found = find_series([path for path in still if os.path.exists(path)], settings)
+                files = [path for path in still if os.path.exists(path)]
+                found = find_series(files + [RANDOM] * baseline, settings)
                 runs = plan(context, [(series, settings) for series in found])
                 series, written = summarise_runs(context, runs, output, best)
                 logs.send(context, runs, series)

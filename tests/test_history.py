@@ -1,0 +1,189 @@
+"""After any sequence of ordinary commands, a report has each training once, as it now stands."""
+
+import itertools
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import balancer, cli, cli_json
+
+from evalviz.report.inputs import stored_curve
+from evalviz.results.diagnosis import read_diagnoses
+from evalviz.results.runs import read_runs
+from evalviz.results.store import Store
+
+PLAY = "--game CartPole-v1 --no-trial --workers 1 --episodes 2"
+FLAGS = {
+    "eval": f"{PLAY} -o s.csv",
+    "render": f"{PLAY} --clip-steps 2",
+    "diagnose": f"{PLAY} --states 50",
+    "merge": "",
+}
+JOB = 'game = "CartPole-v1"\ntrial = false\nworkers = 1\n{}\n[[runs]]\nsource = "r"\n[report]\n'
+
+
+def do(script):
+    """`good` and `poor` save new weights, which score 500 and under 100. Returns the warnings."""
+    variations, said = itertools.count(), ""
+    files = {"rm": os.remove, "rmdir": shutil.rmtree, "mv": os.renames, "ln": os.symlink}
+    for verb, *rest in map(shlex.split, script.split(";")):
+        if verb in ("good", "poor"):
+            for path in map(Path, rest):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                torch.save(balancer(int(verb == "good"), next(variations)).state_dict(), path)
+        elif verb in files:
+            files[verb](*rest)
+        else:
+            said = cli(verb, *FLAGS[verb].split(), *rest).stderr
+    return said
+
+
+def verdict(score):
+    return "good" if score == 500 else "poor"
+
+
+def runs():
+    with Store("evalviz.sqlite") as store:
+        curves = [stored_curve(store, run) for run in read_runs(store)]
+    return sorted(f"{c.algorithm}: {' '.join(verdict(s.mean) for s in c.scores)}" for c in curves)
+
+
+CASES = {
+    "an early checkpoint alone, with no unit": (
+        "poor r/m_1.pt; good r/m_2.pt; eval r --unit steps; eval r/m_1.pt",
+        ["r: poor good"],
+    ),
+    "a unit given after early files are gone": (
+        "poor r/m_1.pt; good r/m_2.pt; eval r; rm r/m_1.pt; eval r --unit steps",
+        ["r: poor good"],
+    ),
+    "a film of the best file": (
+        "poor r/m_1.pt; good r/best.pt; eval r --algorithm x; render r/best.pt --algorithm x",
+        ["x: poor good"],
+    ),
+    "a final file that came later, alone": (
+        "poor dqn/m_1.pt; eval dqn; good dqn/final.pt; eval dqn/final.pt",
+        ["dqn: poor good"],
+    ),
+    "another model's file, alone": (
+        "poor r/rainbow_1.pt; good r/dqn_final.pt; eval r/rainbow_1.pt; eval r/dqn_final.pt",
+        ["dqn: good", "rainbow: poor"],
+    ),
+    "numbered files that follow a latest one": (
+        "poor dqn/latest.pt; eval dqn; good dqn/m_2.pt dqn/latest.pt; eval dqn",
+        ["dqn: good good"],
+    ),
+    "moved after going on": (
+        "poor a/m_1.pt a/latest.pt; eval a; good a/m_2.pt a/latest.pt; mv a b; eval b",
+        ["b: poor good good"],
+    ),
+    "first reached through a link": (
+        "poor dqn/m_1.pt; ln dqn now; eval now; good dqn/m_2.pt; eval dqn",
+        ["dqn: poor good"],
+    ),
+    "folders that turn out to be steps": (
+        "poor dqn/1000/m.pt dqn/2000/m.pt; eval dqn; good dqn/5000/m.pt; eval dqn",
+        ["dqn: poor poor good"],
+    ),
+    "only the end of a second training": (
+        "good r/m_1.pt r/m_2.pt; eval r; poor r/m_1.pt r/m_2.pt r/m_3.pt; eval r --pick 1",
+        ["r: poor"],
+    ),
+    "a second seed that has overwritten one file so far": (
+        "good r/m_1.pt r/m_2.pt; eval r --train-seed 1; poor r/m_1.pt; eval r --train-seed 2",
+        ["r: good good", "r: poor good"],
+    ),
+    "a fine-tune whose parent is gone": (
+        "poor a/m_1.pt a/m_2.pt; eval a --algorithm base; mv a/m_2.pt b/m_2.pt; rmdir a;"
+        "good b/m_3.pt; eval b",
+        ["b: poor good", "base: poor poor"],
+    ),
+    "an ablation, and then no name": (
+        "good r/m_1.pt; eval r --algorithm x; eval r --algorithm y --set offset=0.3; eval r",
+        ["x: good", "y: poor"],
+    ),
+    "a study after a film": ("poor r/m_1.pt; good r/m_2.pt; render r; eval r --at 1", ["r: poor"]),
+    "merged from stores that took turns": (
+        "poor r/m_1.pt r/m_2.pt; good r/m_3.pt; eval r --at 1,3 --store a; eval r --at 2 --store b;"
+        "merge a b",
+        ["r: poor poor good"],
+    ),
+    "rivals merged again after one has grown": (
+        "good r/m_1.pt; eval r --store a; poor r/m_1.pt; eval r --store b; merge a b;"
+        "good r/m_2.pt; eval r --store b; merge a b",
+        ["r: good", "r: poor good"],
+    ),
+    "merged again after being named": (
+        "poor r/m_1.pt; eval r --store a; merge a; good r/m_2.pt; eval r --algorithm x --store a;"
+        "merge a",
+        ["x: poor good"],
+    ),
+    "merged with an old latest file": (
+        "poor r/m_1.pt r/latest.pt; eval r --store a; good r/m_2.pt r/latest.pt;"
+        "eval r --at 1,2 --store b; merge a b",
+        ["r: poor good"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("script", "expected"), CASES.values(), ids=CASES)
+def test_a_training_is_one_run(script, expected):
+    do(script)
+    assert runs() == expected
+
+
+def test_a_last_checkpoint_that_is_moved_away_stops_being_final():
+    said = do("poor r/m_1.pt; good r/m_2.pt; eval r; rm r/m_2.pt; eval r")
+    assert (runs(), "reports drop them: 2." in said) == (["r: poor"], True)
+
+
+def test_replacing_a_recipes_scores_is_said():
+    assert "x had under another recipe" in do(
+        "good r/m_1.pt; eval r --algorithm x; eval r --set offset=0.3"
+    )
+
+
+def test_a_film_under_other_rules_stays_out_of_the_report():
+    do("good r/m_1.pt; eval r; render r --epsilon 0.9")
+    study = cli_json("report")
+    assert study["algorithms"]["r"]["games"]["CartPole-v1"]["mean"] == 500
+    assert "only for a film" in " ".join(study["warnings"])
+
+
+def test_a_jobs_report_rests_on_the_jobs_own_games():
+    do("poor r/m_1.pt; good r/m_2.pt; eval r --episodes 5")
+    Path("job.toml").write_text(JOB.format("at = 1\nseed = 7\nepisodes = 3"))
+    [checkpoint] = cli_json("batch", "job.toml")["series"][0]["checkpoints"]
+    row = Path("report/per_game.csv").read_text().splitlines()[1]
+    assert float(row.split(",")[3]) == pytest.approx(checkpoint["mean"])
+
+
+@pytest.mark.parametrize(
+    ("script", "winner"), [("eval r --best --at 1", "best"), ("rm r/best.pt; eval r", None)]
+)
+def test_the_best_is_the_winner_of_the_widest_contest_that_stands(script, winner):
+    do(f"poor r/m_1.pt; good r/best.pt; eval r --best; {script}")
+    with Store("evalviz.sqlite") as store:
+        [run] = read_runs(store)
+    assert (run.best and run.best.checkpoint.label) == winner
+
+
+@pytest.mark.parametrize(
+    ("script", "count"),
+    [
+        ("eval r --at 1 --set offset=0.3; eval r; diagnose r", 1),
+        ("diagnose r; poor r/m_1.pt r/m_2.pt; eval r --algorithm x", 0),
+    ],
+)
+def test_only_diagnoses_of_current_weights_are_shown(script, count):
+    do(f"good r/m_1.pt r/m_2.pt; eval r --algorithm x; {script}")
+    with Store("evalviz.sqlite") as store:
+        assert len(read_diagnoses(store)) == count
+
+
+def test_watching_keeps_the_random_baseline():
+    do("good r/m_1.pt; eval r random --watch --until-idle 0.1")
+    assert runs() == ["r: good", "random: poor"]
