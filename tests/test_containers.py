@@ -24,6 +24,7 @@ import evalviz
 from evalviz.agents.facts import read_facts
 from evalviz.core.errors import BadFile
 from evalviz.core.recipe import Recipe
+from evalviz.series.containers import sniff
 from evalviz.series.weights import read_weights
 
 STATE = torch.load(PONG_LAST, weights_only=True)
@@ -341,3 +342,8 @@ def test_damaged_bytes_give_facts_or_one_line(content, edits, length):
         assert read_facts(bytes(damaged[:length]), Recipe()).outputs > 0
     except BadFile as error:
         assert "\n" not in str(error)
+
+
+def test_safetensors_is_known_whatever_the_length_of_its_header():
+    heads = (length.to_bytes(8, "little") + b'{"a":' for length in range(8, 70_000))
+    assert set(map(sniff, heads)) == {"safetensors"}

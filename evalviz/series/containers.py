@@ -35,12 +35,13 @@ class Container:
 
 def sniff(head: bytes) -> str | None:
     """The kind of container that begins with `head`, which is at least 64 bytes if it can be."""
+    # First, since it opens with a length, which can look like any other kind's mark.
+    if head[8:10] == b'{"' and head[4:8] == bytes(4):
+        return "safetensors"
     if head.startswith(b"PK\x03\x04"):
         return "zip"
     if head.startswith(b"\x80") and head[1:2] in b"\x02\x03\x04\x05":
         return "legacy" if LEGACY_MAGIC in head[:32] else "pickle"
-    if head[8:10] == b'{"' and head[4:8] == bytes(4):
-        return "safetensors"
     if head.startswith(b"version https://git-lfs"):
         return "lfs"
     if head.startswith(b"\x89HDF") or head[4:8] == b"TFL3":
