@@ -71,6 +71,32 @@ def test_names(paths, expected):
     assert steps(paths) == expected
 
 
+@pytest.mark.parametrize(
+    "runs",
+    [
+        "dqn_step1_reward5 dqn_step2_reward9 dqn_final",
+        "dqn-epoch=1-val_loss=0.31 dqn-epoch=2-val_loss=0.21 dqn-last",
+        "dqn_agent_lr0.001_1000 dqn_agent_lr0.001_2000 dqn_final",
+        "dqn_1000_20.5 dqn_2000_21.0 dqn_3000_20.5 dqn_4000_21.0",
+        "dqn_0.5_1023 dqn_0.5_2051 | dqn_0.9_1007 dqn_0.9_2014",
+        "rainbow_1000 rainbow_2000 | dqn_final",
+        "double_dqn_1000 double_dqn_2000 | dqn",
+        "dqn_soft_1000 dqn_soft_2000 | dqn_final",
+        "dqn_1_1000 dqn_1_2000 dqn_1_final | dqn_2_1000 dqn_2_2000 dqn_2_final",
+        "best_1500 | checkpoint_1000 checkpoint_2000 last",
+        "dqn | dqn+ | dqn++",
+        "基线 | 对照 | dqn_β",
+    ],
+)
+@pytest.mark.parametrize("folder", [".", "../dqn_vs_double"])
+def test_which_files_are_one_run_however_the_folder_is_typed(runs, folder, monkeypatch):
+    Path("dqn_vs_double").mkdir()
+    monkeypatch.chdir("dqn_vs_double")
+    found = group_series(f"{folder}/{name}.pt" for name in runs.replace("|", "").split())
+    names = (" ".join(Path(c.path).stem for c in series.checkpoints) for series in found)
+    assert sorted(names) == sorted(runs.split(" | "))
+
+
 @pytest.mark.parametrize("pattern", ["b{step}", r"b(\d+)", r"(a)\d+b(?P<step>\d+)"])
 def test_a_pattern_settles_which_number(pattern):
     assert steps(["a100b2.pt", "a200b1.pt"], pattern) == [[1, 2]]

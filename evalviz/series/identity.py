@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from evalviz.core.series import Series
 from evalviz.games.catalogue import VECTOR_ACTIONS, atari_id
+from evalviz.series.vocabulary import ALGORITHM
 
 DEPTH = 5
 PLAIN_FOLDERS = frozenset((
@@ -33,10 +34,6 @@ _SETTING = re.compile(
     r"|quantiles|freq|frequency|period|interval|update|stack|skip|envs|ratio)/(?=[0-9]+(?:/|$))"
 )
 _HUB_CACHE = re.compile(r"^.*models--[^/]+?--([^/]+)/snapshots/[0-9a-f]{40}")
-_ALGORITHM = re.compile(
-    r"(?<![a-z])(?:qr-?dqn|d3qn|d?dqn|double|duel(?:ing)?|prioriti[sz]ed?|noisy"
-    r"|rainbow|c51|iqn|cql|pqn|drq)(?![a-z])"
-)
 
 
 class Identity(NamedTuple):
@@ -62,8 +59,8 @@ def run_identity(series: Series) -> Identity:
     seeds = [match for part in (*folders, series.pattern) if (match := _SEED.search(part))]
     seed = str(int(next(filter(None, seeds[-1].groups())))) if seeds else None
     telling = [rest for part in folders if (rest := _residue(part))]
-    named = [i for i, part in enumerate(telling) if _ALGORITHM.search(part.lower())]
-    in_file = list(dict.fromkeys(_ALGORITHM.findall(series.pattern.lower())))
+    named = [i for i, part in enumerate(telling) if ALGORITHM.search(part.lower())]
+    in_file = list(dict.fromkeys(ALGORITHM.findall(series.pattern.lower())))
     parts = telling[named[-1] :] if named else in_file or telling[-1:]
     trail = (*telling, _residue(series.pattern.replace("*", "_")))
     return Identity("_".join(parts) or series.name, seed, trail)

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from msgspec.structs import replace
-
 from evalviz.core.errors import UsageError
-from evalviz.core.series import FINAL_WORDS, ROLE_FOLDERS, Checkpoint, Series
+from evalviz.core.series import ROLE_FOLDERS, Checkpoint, Series
 from evalviz.core.settings import MULTIPLIERS, parse_count
 from evalviz.core.text import natural, words
+from evalviz.series.unnumbered import adopt_unnumbered
+from evalviz.series.vocabulary import OTHER_LABELS, SAVE_WORDS, UNIT_LABELS
 
 EXTENSIONS = (
     ".pt", ".pth", ".ckpt", ".tar", ".dat", ".pkl", ".pickle", ".zip", ".safetensors", ".onnx",
@@ -19,26 +19,6 @@ EXTENSIONS = (
 )  # fmt: skip
 
 
-def _labels(**meanings: str) -> dict[str, str]:
-    return {word: meaning for meaning, text in meanings.items() for word in text.split()}
-
-
-# In order of preference, when a name holds several.
-UNIT_LABELS = _labels(
-    steps="step steps timestep timesteps ts",
-    frames="frame frames",
-    updates="update updates",
-    iterations="iter iters iteration iterations it itr",
-    episodes="ep episode episodes epi",
-    epochs="epoch epochs",
-)
-OTHER_LABELS = _labels(
-    score="best avg mean score reward rew return ret r loss",
-    time="time date",
-    run="seed s run trial exp version v task mode diff difficulty lr gamma bs batch alpha beta tau",
-    setting="eps epsilon",
-)
-SAVE_WORDS = frozenset(["checkpoint", "ckpt", "finish", "except", "model", "snapshot", "save"])
 _STAMP = r"(?:19|20)[0-9]{2}-?[01][0-9]-?[0-3][0-9][-_T ][0-2][0-9](?:[-_:.]?[0-5][0-9]){1,2}"
 _NUMBER = re.compile(
     rf"(?P<stamp>(?<![0-9]){_STAMP}(?![0-9])|(?<![0-9])1[4-9][0-9]{{8}}(?![0-9]))"
@@ -72,7 +52,7 @@ def group_series(paths: Iterable[str], step_pattern: str | None = None) -> list[
     pattern, paths = _compile(step_pattern) if step_pattern else None, list(paths)
     alike: dict[tuple[str, tuple[str, ...]], list[_Name]] = defaultdict(list)
     files = [PurePath(path) for path in paths]
-    # A folder named 0, 42 or 12345 is a seed. Round numbers beside a large one are steps.
+    # A folder named 0, 42 or 12345 is a run. Round numbers beside a large one are steps.
     stepped = {
         f.parent.parent for f in files if _round(f.parent.name) and int(f.parent.name) >= 5000
     }
@@ -85,7 +65,7 @@ def group_series(paths: Iterable[str], step_pattern: str | None = None) -> list[
     return [
         series
         for folder in sorted(folders, key=natural)
-        for series in _adopt_unnumbered(sorted(folders[folder], key=lambda s: natural(s.pattern)))
+        for series in adopt_unnumbered(sorted(folders[folder], key=lambda s: natural(s.pattern)))
     ]
 
 
@@ -224,6 +204,8 @@ def _runs(names: list[_Name]) -> list[Series]:
             if i != step
             and meanings[i] in ("", "name", "setting")
             and _interleaved(columns[i], steps)
+            # A decimal after the step is a score, and scores recur on a plateau.
+            and not (i > step and meanings[i] == "setting" and len(set(steps)) == len(steps))
         ]
     keys = [
         tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names
@@ -266,36 +248,3 @@ def _interleaved(column: tuple[_Number, ...], steps: list[float]) -> bool:
     for number, step in zip(column, steps, strict=True):
         groups[number.value].append(step)
     return max(map(min, groups.values())) < min(map(max, groups.values()))
-
-
-def _adopt_unnumbered(found: list[Series]) -> list[Series]:
-    """`last.ckpt` and `model.pth` end the numbered series beside them; `other.pt` does not."""
-    generic = SAVE_WORDS | FINAL_WORDS | {"best", "policy", "weights", "net"}
-
-    def ends(own: set[str], host: Series) -> bool:
-        """A name that uses the series' words must use them all: `dqn` is not `double_dqn`."""
-        theirs, place = set(words(host.pattern)) - generic, set(words(host.folder))
-        telling = theirs - place - set(UNIT_LABELS)
-        return own <= theirs | place and (not own & theirs or telling <= own)
-
-    numbered = [series for series in found if "*" in series.pattern]
-    extra: dict[str, list[Checkpoint]] = defaultdict(list)
-    alone: dict[tuple[str, ...], list[Series]] = defaultdict(list)
-    for series in found:
-        if "*" in series.pattern:
-            continue
-        own = set(words(series.pattern)) - generic
-        hosts = [host for host in numbered if ends(own, host)]
-        if len(hosts) == 1:
-            extra[hosts[0].pattern] += series.checkpoints
-        else:
-            alone[tuple(word for word in words(series.pattern) if word in own)].append(series)
-
-    def joined(host: Series, more: list[Checkpoint]) -> Series:
-        return replace(host, checkpoints=(*host.checkpoints, *sorted(more, key=lambda c: c.order)))
-
-    # `best.pt` and `last.pt` are one run even with no numbered file beside them.
-    return [joined(series, extra[series.pattern]) for series in numbered] + [
-        joined(replace(group[-1], checkpoints=()), [c for s in group for c in s.checkpoints])
-        for group in alone.values()
-    ]

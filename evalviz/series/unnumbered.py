@@ -1,0 +1,82 @@
+"""Finds the run of a file with no number: `last.ckpt` ends the series beside it, `other.pt` not."""
+
+import os
+import re
+from collections import defaultdict
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from evalviz.core.series import FINAL_WORDS, Checkpoint, Series
+from evalviz.core.text import words
+from evalviz.series.vocabulary import ALGORITHM, OTHER_LABELS, SAVE_WORDS, UNIT_LABELS
+
+GENERIC = SAVE_WORDS | FINAL_WORDS | {"best", "policy", "weights", "net", "agent"}
+MEASURES = frozenset([*OTHER_LABELS, "val", "eval", "train"])
+FOLDER_DEPTH = 4
+
+
+def adopt_unnumbered(found: list[Series]) -> list[Series]:
+    """`found` are the series of one folder."""
+    found = [part for series in found for part in _ends_of_seeds(series, found)]
+    numbered = [series for series in found if "*" in series.pattern]
+    extra: dict[str, list[Checkpoint]] = defaultdict(list)
+    alone: dict[tuple[str, ...], list[Series]] = defaultdict(list)
+    for series in (series for series in found if "*" not in series.pattern):
+        if host := _host(series, numbered):
+            extra[host.pattern] += series.checkpoints
+        else:
+            alone[_telling(series.pattern)].append(series)
+
+    def joined(host: Series, more: list[Checkpoint]) -> Series:
+        return replace(host, checkpoints=(*host.checkpoints, *sorted(more, key=lambda c: c.order)))
+
+    # `best.pt` and `last.pt` are one run even with no numbered file beside them.
+    return [joined(series, extra[series.pattern]) for series in numbered] + [
+        joined(replace(group[-1], checkpoints=()), [c for s in group for c in s.checkpoints])
+        for group in alone.values()
+    ]
+
+
+def _ends_of_seeds(series: Series, found: list[Series]) -> list[Series]:
+    """In `dqn_1_final.pt` beside `dqn_1_5000.pt`, the number names the run and is no step."""
+    if series.pattern.count("*") != 1 or not set(words(series.pattern)) & {*FINAL_WORDS, "best"}:
+        return [series]
+    numbered = [other for other in found if "*" in other.pattern and other is not series]
+    parts = [
+        replace(series, pattern=series.pattern.replace("*", str(c.step)), checkpoints=(bare,))
+        for c in series.checkpoints
+        for bare in [Checkpoint(path=c.path)]
+    ]
+    hosts = (_host(part, numbered) for part in parts)
+    named = (
+        h and str(c.step) in words(h.pattern)
+        for h, c in zip(hosts, series.checkpoints, strict=True)
+    )
+    return parts if all(named) else [series]
+
+
+def _telling(name: str) -> tuple[str, ...]:
+    """Its words that say whose file it is, in any script, and marks such as the + of `dqn+`."""
+    marks = re.findall(r"[^\x00-\x7f]+|[+#]+", name)
+    return (*(word for word in words(name) if word not in GENERIC), *marks)
+
+
+def _host(series: Series, numbered: list[Series]) -> Series | None:
+    """A name that uses a series' words must use them all: `dqn` is not `dqn_soft`."""
+    folders = PurePath(os.path.abspath(series.folder)).parts[-FOLDER_DEPTH:]
+    own, place = set(_telling(series.pattern)), set(_telling("/".join(folders)))
+    algorithm = set(ALGORITHM.findall(series.pattern.lower()))
+    exact, close = [], []
+    for host in numbered:
+        theirs, stated = set(_telling(host.pattern)), set(ALGORITHM.findall(host.pattern.lower()))
+        if not own <= theirs | place or (algorithm and stated and algorithm != stated):
+            continue
+        unsaid = theirs - own - place - set(UNIT_LABELS) if own & theirs else set()
+        if not unsaid:
+            exact.append(host)
+        elif all(word in MEASURES or word.isdigit() for word in unsaid):
+            close.append(host)
+    hosts = exact or close
+    hosts = [host for host in hosts if "best" not in words(host.pattern)] or hosts
+    return hosts[0] if len(hosts) == 1 else None
