@@ -17,7 +17,7 @@ from evalviz.core.recipe import Fields, Recipe, check_fields
 from evalviz.series.containers import damage_reported
 from evalviz.series.weights import Weights, read_weights
 
-FACTS_VERSION = 2
+FACTS_VERSION = 3
 SAVED_FORMAT = 1
 STEP_NOTES = {
     "num_timesteps": "steps", "total_steps": "steps", "global_step": None, "steps_done": "steps",
@@ -71,7 +71,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
 def assemble(data: bytes, recipe: Recipe) -> tuple[Weights, Layers, list[Structure]]:
     weights = read_weights(data, recipe.network)
     with damage_reported():
-        layers = group_layers(weights.tensors, recipe.bias == "required")
+        layers = group_layers(weights.tensors, recipe.bias == "required", weights.ordered)
         return (
             weights,
             layers,
@@ -196,31 +196,47 @@ def _gap(first: Layer | None, second: Layer | None) -> int | None:
     return None
 
 
+def _links(net: Structure) -> list[tuple[Layer, Layer]]:
+    return [*pairwise([*net.convs, *net.dense]), *pairwise(net.value)]
+
+
+def _norm_orders(net: Structure) -> set[str]:
+    """Where a Sequential leaves room for the activation on only one side of a norm."""
+    gaps = [(_gap(layer, layer.norm), _gap(layer.norm, then)) for layer, then in _links(net)]
+    return {
+        "before" if first == 1 else "after"
+        for first, last in gaps
+        if first == 1 or (first, last) == (2, 1)
+    }
+
+
 def _norm_order(net: Structure) -> Fields:
-    after = any(
-        (_gap(layer, layer.norm), _gap(layer.norm, following)) == (2, 1)
-        for layer, following in pairwise([*net.convs, *net.dense])
-    )
-    return {"norm_order": "after"} if after else {}
+    return {"norm_order": "after"} if "after" in _norm_orders(net) else {}
 
 
 def _doubts(weights: Weights, layers: Layers, net: Structure) -> tuple[str, ...]:
-    doubts = [*layers.warnings, *net.doubts]
-    gaps = {(a.name, b.name): _gap(a, b) for a, b in pairwise([*net.convs, *net.dense])}
-    if max(filter(None, gaps.values()), default=0) > 1:
+    doubts, saved = [*layers.warnings, *net.doubts], weights.notes.get("evalviz") or {}
+    gaps = {(a.name, b.name): _gap(a, b) for a, b in _links(net)}
+    # One chain with no room anywhere is a ModuleList, and `forward` adds the activations.
+    suspect = net.value or max(filter(None, gaps.values()), default=0) > 1
+    if suspect and not weights.modules and not saved.get("compared"):
         doubts += [
             f"its layers {first} and {second} seem to have no activation between them, "
-            f"but are played with one. {OWN_MODEL}"
+            f"but are played with one. Unless they are in a ModuleList: {OWN_MODEL}"
             for (first, second), gap in gaps.items()
             if gap == 1
         ]
+    if len(_norm_orders(net)) > 1:
+        doubts.append(
+            "some norms come before their activation and some after, "
+            f"but all are played after it. {OWN_MODEL}"
+        )
     if _own_extractor(weights.notes):
         doubts.append(
             "its features extractor is not one of Stable-Baselines3's, so its activations and "
             "strides are guesses. Check them, and give them with --set."
         )
-    saved = (weights.notes.get("evalviz") or {}).get("doubt")
-    return (*doubts, *([str(saved)] if saved else []))
+    return (*doubts, *([str(saved["doubt"])] if saved.get("doubt") else []))
 
 
 def _own_extractor(notes: dict[str, Any]) -> bool:

@@ -23,7 +23,7 @@ NORMALISER_WORDS = frozenset((
 ))  # fmt: skip
 LOG_WORDS = frozenset((
     "reward", "rewards", "return", "returns", "ret", "score", "scores", "loss", "losses", "best",
-    "episode", "history", "grad", "noise",
+    "episode", "history", "grad", "noise", "last",
 ))  # fmt: skip
 ONLINE_WORDS = frozenset(["online", "policy", "main", "eval", "local", "current", "train"])
 
@@ -66,7 +66,7 @@ class Layers:
     warnings: list[str]
 
 
-def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
+def group_layers(tensors: dict[str, np.ndarray], bias_required: bool, ordered: bool) -> Layers:
     grouped: dict[str, Layer] = {}
     support, fractions = None, False
     unused: dict[str, int] = {}
@@ -85,7 +85,10 @@ def group_layers(tensors: dict[str, np.ndarray], bias_required: bool) -> Layers:
         else:
             unused[name] = tensor.size
     members, warnings = _copies(_complete(list(grouped.values())))
-    members = [_attach_norms(member) for member in members]
+    warnings += dict.fromkeys(
+        doubt for member in members for doubt in _attach_norms(member, ordered)
+    )
+    members = [[layer for layer in member if not layer.is_norm] for member in members]
     if bias_required:
         _check_biases(members[0])
     warnings += unused_tensors(_suspects(unused, members[0]), OWN_MODEL)
@@ -187,25 +190,61 @@ def _copies(layers: list[Layer]) -> tuple[list[list[Layer]], list[str]]:
     return [layers], []
 
 
-def _attach_norms(layers: list[Layer]) -> list[Layer]:
-    """A norm follows its layer, or else all the norms were declared apart, in order."""
-    main = [layer for layer in layers if not layer.is_norm]
-    pairs = [(layers[i - 1], norm) for i, norm in enumerate(layers) if norm.is_norm]
-    if layers[0].is_norm or any(h.is_norm or h.outputs != n.outputs for h, n in pairs):
-        free, pairs = list(main), []
-        for norm in (layer for layer in layers if layer.is_norm):
-            host = next((layer for layer in free if layer.outputs == norm.outputs), None)
-            if host is None:
-                raise BadFile(f"has a layer {norm.name} that follows no other. {OWN_MODEL}")
-            free.remove(host)
-            pairs.append((host, norm))
-    for host, norm in pairs:
-        batch = "running_var" in norm.parts and "running_mean" in norm.parts
-        # Beside a convolution, one weight a channel could be GroupNorm or PReLU as well.
-        if not batch and ("bias" not in norm.parts or norm.weight.ndim != host.weight.ndim - 1):
-            raise BadFile(f"has a layer {norm.name} that is no BatchNorm or LayerNorm. {OWN_MODEL}")
-        host.norm = norm
-    return main
+def _attach_norms(layers: list[Layer], ordered: bool) -> list[str]:
+    """Give each norm to the layer that it follows, and return any doubt about which that is."""
+    doubted: list[str] = []
+    for width in dict.fromkeys(layer.outputs for layer in layers if layer.is_norm):
+        norms = [layer for layer in layers if layer.is_norm and layer.outputs == width]
+        hosts = [layer for layer in layers if not layer.is_norm and layer.outputs == width]
+        if len(norms) > len(hosts):
+            raise BadFile(f"has a layer {norms[-1].name} that follows no other. {OWN_MODEL}")
+        beside = [layers[i - 1] for i, layer in enumerate(layers) if i and layer in norms]
+        namesakes = [_namesake(norm, hosts) for norm in norms]
+        readings = [
+            reading
+            for reading in (namesakes, beside if ordered else [])
+            if len(set(reading) & set(hosts)) == len(norms)
+        ]
+        # Norms that are declared apart are taken in order.
+        first, *others = readings or [hosts[: len(norms)]]
+        plain = len(hosts) == 1 or (ordered and len(hosts) == len(norms))
+        if any(other != first for other in others) or not (readings or plain):
+            doubted += [norm.name for norm in norms]
+        for host, norm in zip(first, norms, strict=True):
+            assert host
+            _check_norm(norm, host)
+            host.norm = norm
+    doubt = (
+        f"does not show which layer {listing(doubted)} follows. Check `evalviz inspect`. "
+        f"If it is wrong: {OWN_MODEL}"
+    )
+    return [doubt] if doubted else []
+
+
+def _namesake(norm: Layer, hosts: list[Layer]) -> Layer | None:
+    """`fc2` for `bn2`, `hidden` for `hidden_norm`, or the nearest before it in a Sequential."""
+    home, _, own = norm.name.rpartition(".")
+    near = {
+        name: host
+        for host in hosts
+        for where, _, name in [host.name.rpartition(".")]
+        if where == home
+    }
+    if own.isdecimal():
+        before = [name for name in near if name.isdecimal() and int(name) < int(own)]
+        return near[max(before, key=int)] if before else None
+    said, number = set(words(own)), re.findall("[0-9]+", own)
+    found = [host for name, host in near.items() if set(words(name)) < said] or [
+        host for name, host in near.items() if number and re.findall("[0-9]+", name) == number
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _check_norm(norm: Layer, host: Layer) -> None:
+    batch = "running_var" in norm.parts and "running_mean" in norm.parts
+    # Beside a convolution, one weight a channel could be GroupNorm or PReLU as well.
+    if not batch and ("bias" not in norm.parts or norm.weight.ndim != host.weight.ndim - 1):
+        raise BadFile(f"has a layer {norm.name} that is no BatchNorm or LayerNorm. {OWN_MODEL}")
 
 
 def _check_biases(layers: list[Layer]) -> None:

@@ -34,7 +34,7 @@ def module_fields(modules: Sequence[Module], pooled: bool) -> Fields:
     """`modules` come in their declared order. Max pooling is known only in a `pooled` network."""
     chains = {module.name for module in modules if module.kind == "Sequential"}
     for chain in chains:
-        _check_activated([m for m in modules if m.name and m.name.rpartition(".")[0] == chain])
+        _check_activated(_flattened(chain, modules))
     fields: Fields = {}
     used: dict[str, set[str]] = {"Conv2d": set(), "Linear": set(), "": set()}
     follows, before = "", ""
@@ -67,6 +67,16 @@ def module_fields(modules: Sequence[Module], pooled: bool) -> Fields:
     return (
         fields | _geometry([m.settings for m in modules if m.kind == "Conv2d"]) | _activations(used)
     )
+
+
+def _flattened(chain: str, modules: Sequence[Module]) -> list[Module]:
+    """A Sequential's parts, with those of any Sequential among them in its place."""
+    parts = (m for m in modules if m.name and m.name.rpartition(".")[0] == chain)
+    return [
+        leaf
+        for part in parts
+        for leaf in (_flattened(part.name, modules) if part.kind == "Sequential" else [part])
+    ]
 
 
 def _check_activated(chain: list[Module]) -> None:

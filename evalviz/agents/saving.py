@@ -65,7 +65,9 @@ def save_checkpoint(
     try:
         about["recipe"] = _layer_settings(model) | about["recipe"]
         if recipe is not None and not isinstance(model, Mapping):
-            _check_rebuild(model, save(tensors, {"evalviz": json.dumps(about)}), game)
+            about["compared"] = _check_rebuild(
+                model, save(tensors, {"evalviz": json.dumps(about)}), game
+            )
     except EvalvizError as error:  # the weights are still worth saving, and training must go on
         about["doubt"] = f"the model that saved it {error}"
         logging.getLogger("evalviz").warning("%s: %s", path, about["doubt"])
@@ -76,7 +78,7 @@ def save_checkpoint(
 
 def _layer_settings(model: Any) -> Fields:
     """What a live module knows and its tensors do not."""
-    named = [] if isinstance(model, Mapping) else model.named_modules()
+    named = [] if isinstance(model, Mapping) else model.named_modules(remove_duplicate=False)
     modules = [
         Module(name, type(m).__name__ if type(m).__module__.startswith("torch.nn") else "", vars(m))
         for name, m in named
@@ -84,8 +86,8 @@ def _layer_settings(model: Any) -> Fields:
     return module_fields(modules, pooled=sum(m.kind == "Conv2d" for m in modules) >= 10)
 
 
-def _check_rebuild(model: Any, data: bytes, game: str | None) -> None:
-    """Only running it shows what `forward` does. Scaling may be inside it or outside."""
+def _check_rebuild(model: Any, data: bytes, game: str | None) -> bool:
+    """Whether the two could be compared. Scaling may be inside `forward` or outside it."""
     import torch
 
     facts = read_facts(data, Recipe())
@@ -107,10 +109,11 @@ def _check_rebuild(model: Any, data: bytes, game: str | None) -> None:
                 for x in (states, (states - recipe.offset) / recipe.scale)
             ]
     except Exception:  # its `forward` takes or returns something else, so nothing compares
-        return
+        return False
     gaps = [np.ptp(q - ours, axis=1).max() for q in theirs if q.shape == ours.shape]
     if gaps and min(gaps) > 1e-3 * np.abs(ours).max():
         raise BadFile(
             "does not give the Q values of the network rebuilt from it. "
             f"Check the recipe's activation and scale. Otherwise: {OWN_MODEL}"
         )
+    return bool(gaps)

@@ -19,6 +19,9 @@ TRAINING_STATE = re.compile(
 TARGET_WORDS = frozenset(["tgt", "targ", "tar", "old", "ema", "frozen"])
 SETTINGS = re.compile(r"(?i)args|config|cfg|param|setting|option|flags")
 COUNTER = re.compile(r"step|epoch|episode")
+INPUT_STATISTIC = re.compile(
+    r"(?i)(obs|observation|state|input)s?_?(rms|norm\w*)?[._]?(mean|std|var)$"
+)
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 Stored = Tensor | Array | np.ndarray
 
@@ -74,6 +77,10 @@ def _is_target(name: str) -> bool:
     return "target" in name.lower() or bool(TARGET_WORDS & set(words(name)))
 
 
+def _is_numbers(node: Any) -> bool:
+    return isinstance(node, list | tuple) and all(isinstance(n, int | float) for n in node)
+
+
 def _as_float(value: Stored) -> np.ndarray:
     array = value if isinstance(value, np.ndarray) else value.array()
     with np.errstate(all="ignore"):
@@ -96,6 +103,8 @@ class _Walk:
         name = ".".join(part for part in ".".join(path).split(".") if part not in WRAPPERS)
         if isinstance(node, Tensor | Array | np.ndarray):
             self.stored.setdefault(name, node)
+        elif INPUT_STATISTIC.search(name) and _is_numbers(node):
+            self.stored.setdefault(name, np.array(node, float))  # so that it is seen to go unused
         elif isinstance(node, str | int | float) and path:
             # Among the settings, a count of steps is the budget and not the progress.
             if not (SETTINGS.search(".".join(path[:-1])) and COUNTER.search(path[-1])):
