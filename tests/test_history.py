@@ -105,6 +105,22 @@ CASES = {
         "good r/m_1.pt; eval r --algorithm x; eval r --algorithm y --set offset=0.3; eval r",
         ["x: good", "y: poor"],
     ),
+    "the best file under a name of its own": (
+        "poor r/m_1.pt; good r/best.pt; eval r; eval r/best.pt --algorithm x; eval r",
+        ["r: poor good", "x: good"],
+    ),
+    "a new training that saves only its end": (
+        "good r/m_1.pt; eval r --train-seed 1; rmdir r; poor r/final.pt; eval r",
+        ["r: good", "r: poor"],
+    ),
+    "tidied down to its final file": (
+        "poor r/m_1.pt; good r/m_2.pt r/final.pt; eval r; rm r/m_2.pt; eval r",
+        ["r: poor good good"],
+    ),
+    "moved, with a link left in its place": (
+        "poor r/m_1.pt; eval r --algorithm x; mv r far/r; ln far/r r; good r/m_2.pt; eval r",
+        ["x: poor good"],
+    ),
     "a study after a film": ("poor r/m_1.pt; good r/m_2.pt; render r; eval r --at 1", ["r: poor"]),
     "merged from stores that took turns": (
         "poor r/m_1.pt r/m_2.pt; good r/m_3.pt; eval r --at 1,3 --store a; eval r --at 2 --store b;"
@@ -138,6 +154,12 @@ def test_a_training_is_one_run(script, expected):
 def test_a_last_checkpoint_that_is_moved_away_stops_being_final():
     said = do("poor r/m_1.pt; good r/m_2.pt; eval r; rm r/m_2.pt; eval r")
     assert (runs(), "reports drop them: 2." in said) == (["r: poor"], True)
+
+
+def test_a_run_that_may_be_a_moved_one_says_so():
+    assert "starts from a file of x" in do(
+        "poor a/m_1.pt a/m_2.pt; eval a --algorithm x; rm a/m_1.pt; good a/m_3.pt; mv a b; eval b"
+    )
 
 
 def test_replacing_a_recipes_scores_is_said():

@@ -28,7 +28,7 @@ def record_runs(
     if not runs:
         return recorded, warnings
     with store.transaction():
-        known = {old.id: old for old in read_runs(store)}
+        known = _known(store)
         own = {run.id for run in runs}
         others = {key: old for key, old in known.items() if key not in own}
         gone = {old.folder for old in others.values() if not os.path.exists(old.folder)}
@@ -40,15 +40,35 @@ def record_runs(
             ]
             itself = known.get(run.id)
             if not itself:
-                run = _as_part(run, near)
+                run = _as_part(run, near, hash_of)
+            else:  # a part of it that has since been given a name of its own stays apart
+                near = [old for old in near if not old.named or old.pattern == run.pattern]
             for old in [*filter(None, [itself]), *_earlier(run, near, hash_of)]:
                 others.pop(old.id, None)
                 delete_run(store, old)
                 run, said = _take_over(store, old, run, hash_of)
                 warnings += said
+            warnings += [
+                f"{run.name}: starts from a file of {old.algorithm}, whose folder is gone, and "
+                "counts as another run. If it is that run, give it the same --algorithm and "
+                "--train-seed."
+                for old in near
+                if old.folder in gone and old.id in others and _may_continue(old, run)
+            ]
             write_run(store, run)
             recorded.append(run)
     return recorded, warnings
+
+
+def _known(store: Store) -> dict[str, StoredRun]:
+    """The stored runs by id. One whose folder is a link moves to where the link leads."""
+    known = {run.id: run for run in read_runs(store)}
+    for run in list(known.values()):
+        real = replace(run, folder=os.path.realpath(run.folder))
+        if os.path.isabs(run.folder) and real.id not in known and os.path.isdir(real.folder):
+            delete_run(store, known.pop(run.id))
+            write_run(store, known.setdefault(real.id, real))
+    return known
 
 
 def _step_folders(run: StoredRun, others: Iterable[StoredRun]) -> list[StoredRun]:
@@ -64,23 +84,28 @@ def _step_folders(run: StoredRun, others: Iterable[StoredRun]) -> list[StoredRun
     ]
 
 
-def _as_part(run: StoredRun, near: list[StoredRun]) -> StoredRun:
+def _as_part(run: StoredRun, near: list[StoredRun], hash_of: Hasher) -> StoredRun:
     """`best.pt`, scored or filmed alone, still belongs to the run beside it."""
 
     def hosts(old: StoredRun) -> bool:
         alike = (old.folder, old.game, old.protocol) == (run.folder, run.game, run.protocol)
-        if not alike or old.pattern == run.pattern or _named_apart(old, run):
+        renamed = any(getattr(old, name) != value for name, value in run.stated.items())
+        if not alike or renamed or old.pattern == run.pattern or not old.same_recipe(run):
             return False
         paths = [os.path.join(run.folder, file) for file in old.files | run.files]
-        return len(paths) > len(run.files) and len(group_series(paths)) == 1
+        one_series = len(paths) > len(run.files) and len(group_series(paths)) == 1
+        return one_series and _remains(old, run, hash_of)
 
     found = [] if "*" in run.pattern else list(filter(hosts, near))
     if len({old.pattern for old in found}) != 1:
         return run
-    fields = {"name", "pattern", "last", "algorithm", "train_seed", "trail"} - set(run.stated)
-    if "algorithm" in run.stated:
-        fields.remove("trail")
+    fields = "name", "pattern", "last", "algorithm", "train_seed", "trail"
     return replace(run, **{field: getattr(found[0], field) for field in fields})
+
+
+def _may_continue(old: StoredRun, new: StoredRun) -> bool:
+    alike = (old.game, old.protocol) == (new.game, new.protocol)
+    return alike and old.leads_to(new) and not _named_apart(old, new)
 
 
 def _named_apart(old: StoredRun, new: StoredRun) -> bool:
@@ -112,7 +137,9 @@ def _continues(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
     if old.pattern == new.pattern:
         related = bool(old.weights & new.weights) or not overwritten(old, new)
         loose = not new.numbered and len(new.files) < len(old.files)
-        return (related or loose) and not _trained_afresh(old, new, hash_of)
+        return (related or (loose and _remains(old, new, hash_of))) and not _trained_afresh(
+            old, new, hash_of
+        )
     return old.files.keys() <= new.files.keys() and (old.leads_to(new) or not old.numbered)
 
 
@@ -165,6 +192,10 @@ def _on_disk(old: StoredRun, checkpoint: Checkpoint, new: StoredRun, hash_of: Ha
     return hash_of(os.path.join(new.folder, old.file(checkpoint))) == checkpoint.sha256
 
 
+def _remains(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
+    return any(_on_disk(old, c, new, hash_of) for c in reversed(old.files.values()))
+
+
 def _trained_afresh(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
     """A run that goes on may rewrite `latest.pt` and delete early files, but it never goes back."""
     had, has, files = old.weights, new.weights, new.files
@@ -186,9 +217,9 @@ def _trained_afresh(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
 
 def _stale(old: StoredRun, new: StoredRun, hash_of: Hasher) -> list[Checkpoint]:
     """Those that have changed or gone, and would pass for the end of the run as it is now."""
-    has = new.weights
-    checkpoints = [point.checkpoint for point in old.points]
-    gone = {c for c in checkpoints if c.sha256 not in has and not _on_disk(old, c, new, hash_of)}
-    steps = [step for step, c in (*new.numbered, *old.numbered) if c not in gone]
-    end = max(steps) if steps and new.last in has | old.weights else math.inf
-    return [c for c in checkpoints if c in gone and (c.step is None or c.step > end)]
+    has, checkpoints = new.weights, [point.checkpoint for point in old.points]
+    there = {*new.files.values(), *(c for c in checkpoints if _on_disk(old, c, new, hash_of))}
+    ends = [math.inf if c.step is None else c.step for c in there if not c.kept_as_best]
+    end = max(ends) if ends and new.last in has | old.weights else math.inf
+    gone = (c for c in checkpoints if c not in there and c.sha256 not in has)
+    return [c for c in gone if c.step is None or c.step > end]
