@@ -204,8 +204,13 @@ def _runs(names: list[_Name]) -> list[Series]:
             if i != step
             and meanings[i] in ("", "name", "setting")
             and _interleaved(columns[i], steps)
-            # A decimal after the step is a score, and scores recur on a plateau.
-            and not (i > step and meanings[i] == "setting" and len(set(steps)) == len(steps))
+            # After the step, a decimal that passes 1 is a score, and scores recur on a plateau.
+            and not (
+                i > step
+                and meanings[i] == "setting"
+                and max(number.value for number in columns[i]) > 1
+                and len(set(steps)) == len(steps)
+            )
         ]
     keys = [
         tuple(name.numbers[i].value for i in [*apart, order] if i is not None) for name in names

@@ -11,9 +11,10 @@ from evalviz.core.series import FINAL_WORDS, Checkpoint, Series
 from evalviz.core.text import words
 from evalviz.series.vocabulary import ALGORITHM, OTHER_LABELS, SAVE_WORDS, UNIT_LABELS
 
-GENERIC = SAVE_WORDS | FINAL_WORDS | {"best", "policy", "weights", "net", "agent"}
-MEASURES = frozenset([*OTHER_LABELS, "val", "eval", "train"])
-FOLDER_DEPTH = 4
+GENERIC = SAVE_WORDS | FINAL_WORDS | {"best", "policy", "weights", "net"}
+INCIDENTAL = frozenset([*OTHER_LABELS, "agent", "val", "eval", "train"])
+ROLES = FINAL_WORDS | {"best"}
+FOLDER_DEPTH = 6
 
 
 def adopt_unnumbered(found: list[Series]) -> list[Series]:
@@ -40,7 +41,7 @@ def adopt_unnumbered(found: list[Series]) -> list[Series]:
 
 def _ends_of_seeds(series: Series, found: list[Series]) -> list[Series]:
     """In `dqn_1_final.pt` beside `dqn_1_5000.pt`, the number names the run and is no step."""
-    if series.pattern.count("*") != 1 or not set(words(series.pattern)) & {*FINAL_WORDS, "best"}:
+    if series.pattern.count("*") != 1 or not set(words(series.pattern)) & ROLES:
         return [series]
     numbered = [other for other in found if "*" in other.pattern and other is not series]
     parts = [
@@ -66,17 +67,25 @@ def _host(series: Series, numbered: list[Series]) -> Series | None:
     """A name that uses a series' words must use them all: `dqn` is not `dqn_soft`."""
     folders = PurePath(os.path.abspath(series.folder)).parts[-FOLDER_DEPTH:]
     own, place = set(_telling(series.pattern)), set(_telling("/".join(folders)))
-    algorithm = set(ALGORITHM.findall(series.pattern.lower()))
+    said, algorithm = set(words(series.pattern)), _algorithm(series.pattern)
+    # In a folder named for one algorithm, files called `dqn` are that algorithm's.
+    agreeing = [set(), algorithm, *[{"dqn"}] * (algorithm == _algorithm("/".join(folders)))]
     exact, close = [], []
     for host in numbered:
-        theirs, stated = set(_telling(host.pattern)), set(ALGORITHM.findall(host.pattern.lower()))
-        if not own <= theirs | place or (algorithm and stated and algorithm != stated):
+        theirs = set(_telling(host.pattern))
+        if not own <= theirs | place or (algorithm and _algorithm(host.pattern) not in agreeing):
             continue
         unsaid = theirs - own - place - set(UNIT_LABELS) if own & theirs else set()
         if not unsaid:
             exact.append(host)
-        elif all(word in MEASURES or word.isdigit() for word in unsaid):
+        elif said & ROLES and all(word in INCIDENTAL or word.isdigit() for word in unsaid):
             close.append(host)
     hosts = exact or close
-    hosts = [host for host in hosts if "best" not in words(host.pattern)] or hosts
+    hosts = [host for host in hosts if said - ROLES <= set(words(host.pattern))] or hosts
+    if len({_telling(host.pattern) for host in hosts}) == 1:  # `best_1500` is a sideline
+        hosts = [host for host in hosts if "best" not in words(host.pattern)] or hosts
     return hosts[0] if len(hosts) == 1 else None
+
+
+def _algorithm(name: str) -> set[str]:
+    return set(ALGORITHM.findall(name.lower()))
