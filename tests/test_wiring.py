@@ -70,7 +70,10 @@ def outcome(model, how):
 
 @pytest.mark.parametrize("how", ["torch", "safetensors"])
 @pytest.mark.parametrize(("trunk", "stream"), list(itertools.product([1, 2, 3], [0, 1, 2])))
-@pytest.mark.parametrize("names", ["feature value advantage", "net V A", "shared a_value z_adv"])
+@pytest.mark.parametrize(
+    "names",
+    ["feature value advantage", "net V A", "shared a_value z_adv", "f state_value action_value"],
+)
 def test_dueling_networks_of_one_width(names, trunk, stream, how):
     first, value, advantage = names.split()
     parts = mlp(4, *[8] * trunk), mlp(*[8] * (stream + 1), 1), mlp(*[8] * (stream + 1), 2)
@@ -124,6 +127,27 @@ CASES = {
     ),
     "a norm declared late": (
         lambda: normed("fc1 ln1 + fc2 + fc3", "fc1", "fc2", "ln1", "fc3"), WARNED, RIGHT,
+    ),
+    "a norm numbered unlike its layer": (
+        lambda: Net(
+            "fc_in ln1 + fc1 + out", fc_in=Linear(4, 16), ln1=nn.LayerNorm(16), fc1=square(),
+            out=Linear(16, 2),
+        ),
+        RIGHT, WARNED,
+    ),
+    "a trunk's norm, and streams with its number": (
+        lambda: Net(
+            "fc1 ln1 +", "fc_v1 + fc_v2", "fc_a1 + fc_a2", fc1=Linear(4, 16), ln1=nn.LayerNorm(16),
+            fc_v1=square(), fc_v2=Linear(16, 1), fc_a1=square(), fc_a2=Linear(16, 2),
+        ),
+        RIGHT, RIGHT,
+    ),
+    "streams that are only numbered": (
+        lambda: Net(
+            "fc1 +", "fc2 + fc3", "fc4 + fc5", fc1=Linear(4, 16), fc2=square(), fc3=Linear(16, 1),
+            fc4=square(), fc5=Linear(16, 2),
+        ),
+        RIGHT, RIGHT,
     ),
     "norms on both sides": (
         lambda: Sequential(

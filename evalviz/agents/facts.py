@@ -217,8 +217,9 @@ def _norm_order(net: Structure) -> Fields:
 def _doubts(weights: Weights, layers: Layers, net: Structure) -> tuple[str, ...]:
     doubts, saved = [*layers.warnings, *net.doubts], weights.notes.get("evalviz") or {}
     gaps = {(a.name, b.name): _gap(a, b) for a, b in _links(net)}
-    # One chain with no room anywhere is a ModuleList, and `forward` adds the activations.
-    suspect = net.value or max(filter(None, gaps.values()), default=0) > 1
+    # A trunk with no room anywhere is a ModuleList, and `forward` adds the activations.
+    listed = not net.value or 1 in (_gap(a, b) for a, b in pairwise(net.shared))
+    suspect = not listed or max(filter(None, gaps.values()), default=0) > 1
     if suspect and not weights.modules and not saved.get("compared"):
         doubts += [
             f"its layers {first} and {second} seem to have no activation between them, "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from evalviz.core.errors import BadFile
-from evalviz.core.text import listing, words
+from evalviz.core.text import listing, natural, words
 
 OWN_MODEL = "Export it to ONNX, or pass --model file.py:factory."
 _PARAMETER = re.compile(
@@ -17,6 +17,7 @@ _PARAMETER = re.compile(
 )
 _SUPPORT = re.compile(r"(?:.*\.)?_?(?:supports?|atoms|z_values|z_atoms|z)")
 _FRACTIONS = re.compile(r"(?:.*\.)?_?(?:tau_hats?|taus?|cumulative_density)")
+_TRUNK = re.compile(r"(?i)(conv|fc|linear|lin|layer|dense|hidden|[clh])_?[0-9]+")
 NORMALISER_WORDS = frozenset((
     "mean", "std", "var", "rms", "scale", "scaler", "shift", "offset", "low", "high", "norm",
     "normalizer", "normaliser",
@@ -196,18 +197,20 @@ def _attach_norms(layers: list[Layer], ordered: bool) -> list[str]:
     for width in dict.fromkeys(layer.outputs for layer in layers if layer.is_norm):
         norms = [layer for layer in layers if layer.is_norm and layer.outputs == width]
         hosts = [layer for layer in layers if not layer.is_norm and layer.outputs == width]
+        hosts = hosts if ordered else sorted(hosts, key=lambda host: natural(host.name))
         if len(norms) > len(hosts):
             raise BadFile(f"has a layer {norms[-1].name} that follows no other. {OWN_MODEL}")
         beside = [layers[i - 1] for i, layer in enumerate(layers) if i and layer in norms]
         namesakes = [_namesake(norm, hosts) for norm in norms]
         readings = [
             reading
-            for reading in (namesakes, beside if ordered else [])
+            for reading in (beside if ordered else [], namesakes)
             if len(set(reading) & set(hosts)) == len(norms)
         ]
         # Norms that are declared apart are taken in order.
         first, *others = readings or [hosts[: len(norms)]]
-        plain = len(hosts) == 1 or (ordered and len(hosts) == len(norms))
+        one_chain = len({re.sub("[0-9]", "", host.name) for host in hosts}) == 1
+        plain = one_chain and len(hosts) == len(norms)
         if any(other != first for other in others) or not (readings or plain):
             doubted += [norm.name for norm in norms]
         for host, norm in zip(first, norms, strict=True):
@@ -233,11 +236,23 @@ def _namesake(norm: Layer, hosts: list[Layer]) -> Layer | None:
     if own.isdecimal():
         before = [name for name in near if name.isdecimal() and int(name) < int(own)]
         return near[max(before, key=int)] if before else None
-    said, number = set(words(own)), re.findall("[0-9]+", own)
-    found = [host for name, host in near.items() if set(words(name)) < said] or [
-        host for name, host in near.items() if number and re.findall("[0-9]+", name) == number
-    ]
-    return found[0] if len(found) == 1 else None
+    if found := [host for name, host in near.items() if set(words(name)) < set(words(own))]:
+        return found[0] if len(found) == 1 else None
+    # Norms count from 1, so a number tells only if the layers do too. Convolutions come first.
+    for ndim in (4, 2):
+        alike = {name: host for name, host in near.items() if host.weight.ndim == ndim}
+        found = [
+            host
+            for name, host in alike.items()
+            if _TRUNK.fullmatch(name) and _number(name) == _number(own)
+        ]
+        if len(found) == 1 and all(map(_number, alike)):
+            return found[0]
+    return None
+
+
+def _number(name: str) -> int:
+    return int(re.sub("[^0-9]", "", name)[:9] or 0)
 
 
 def _check_norm(norm: Layer, host: Layer) -> None:

@@ -74,9 +74,10 @@ def named_streams(dense: list[Layer], recipe: Recipe) -> Streams:
 
 def likeliest_streams(dense: list[Layer], ordered: bool) -> tuple[Streams, bool]:
     """The likeliest wiring, and whether another is just as likely."""
-    declared = wirings([dense]) if ordered else []  # it nearly always fits
+    counted = _cohesion(dense) == len(dense) - 1  # `fc1` to `fc5` show their order in any file
+    declared = wirings([dense]) if ordered or counted else []  # it nearly always fits
     tried = [dense] if declared else orders(dense)
-    unexplored = not declared and len(tried) == 1 and _cohesion(dense) < len(dense) - 1
+    unexplored = not declared and len(tried) == 1 and not counted
     # One chain where the shapes allow it, unless it would end in a single value.
     if chains := [order for order in tried if follows(order) and order[-1].outputs > 1]:
         order, tied = most_cohesive(chains)
@@ -89,17 +90,21 @@ def likeliest_streams(dense: list[Layer], ordered: bool) -> tuple[Streams, bool]
         )
 
     def likelihood(one: Streams) -> tuple[int, int, bool]:
-        uneven = len(one[1]) != len(one[2])
-        return _evidence(one) - UNEVEN_PENALTY * uneven, len(one[0]), _in_step(one, dense)
+        return _evidence(one) - UNEVEN_PENALTY * _uneven(one), len(one[0]), _in_step(one, dense)
 
     best = max(found, key=likelihood)
-    # Streams are usually even, but only names settle it. Two named heads need nothing more.
-    needed, bare_heads = _evidence(best), len(best[1]) == len(best[2]) == 1 and _labels(best) > 0
-    return best, unexplored or any(
-        _evidence(one) >= needed + (bare_heads and len(one[0]) < len(best[0]))
-        for one in found
-        if one is not best
-    )
+    needed, named_heads = _evidence(best), len(best[1]) == len(best[2]) == 1 and _labels(best) > 0
+
+    def rivals(one: Streams) -> bool:
+        """A less usual shape must have more in the names for it; any other, just as much."""
+        unusual = _uneven(one) > _uneven(best) or (named_heads and len(one[0]) < len(best[0]))
+        return one is not best and _evidence(one) >= needed + unusual
+
+    return best, unexplored or any(map(rivals, found))
+
+
+def _uneven(streams: Streams) -> bool:
+    return len(streams[1]) != len(streams[2])
 
 
 def most_cohesive(chains: list[list[Layer]]) -> tuple[list[Layer], bool]:
@@ -143,8 +148,11 @@ def _evidence(streams: Streams) -> int:
 
 def _labels(streams: Streams) -> int:
     """Only words that a stream has to itself count."""
+    # In `state_value` and `action_value`, the word they share says nothing.
+    shared = set.intersection(*(set(words(chain[-1].name)) for chain in streams[1:] if chain))
     vocabulary = [
-        [{w for w in words(layer.name) if not w.isdigit()} for layer in chain] for chain in streams
+        [{w for w in words(layer.name) if not w.isdigit()} - shared for layer in chain]
+        for chain in streams
     ]
     score = 0
     for i, own, other in ((1, ADVANTAGE_WORDS, VALUE_WORDS), (2, VALUE_WORDS, ADVANTAGE_WORDS)):
