@@ -125,6 +125,13 @@ CASES = {
     "an unnumbered norm": (
         lambda: normed("fc1 + fc2 ln + fc3", "fc1", "fc2", "ln", "fc3"), RIGHT, WARNED,
     ),
+    "a first layer and norm with no number": (
+        lambda: Net(
+            "fc ln + fc2 ln2 + out", fc=Linear(4, 16), ln=nn.BatchNorm1d(16),
+            fc2=square(), ln2=nn.LayerNorm(16), out=Linear(16, 2),
+        ),
+        RIGHT, RIGHT,
+    ),
     "a norm declared late": (
         lambda: normed("fc1 ln1 + fc2 + fc3", "fc1", "fc2", "ln1", "fc3"), WARNED, RIGHT,
     ),

@@ -194,10 +194,10 @@ def _copies(layers: list[Layer]) -> tuple[list[list[Layer]], list[str]]:
 def _attach_norms(layers: list[Layer], ordered: bool) -> list[str]:
     """Give each norm to the layer that it follows, and return any doubt about which that is."""
     doubted: list[str] = []
+    layers = layers if ordered else sorted(layers, key=lambda layer: natural(layer.name))
     for width in dict.fromkeys(layer.outputs for layer in layers if layer.is_norm):
         norms = [layer for layer in layers if layer.is_norm and layer.outputs == width]
         hosts = [layer for layer in layers if not layer.is_norm and layer.outputs == width]
-        hosts = hosts if ordered else sorted(hosts, key=lambda host: natural(host.name))
         if len(norms) > len(hosts):
             raise BadFile(f"has a layer {norms[-1].name} that follows no other. {OWN_MODEL}")
         beside = [layers[i - 1] for i, layer in enumerate(layers) if i and layer in norms]
