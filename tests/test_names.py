@@ -88,14 +88,15 @@ def test_names(paths, expected):
         "dqn_soft_1000 dqn_soft_2000 | dqn_final",
         "dqn_1_1000 dqn_1_2000 dqn_1_final | dqn_2_1000 dqn_2_2000 dqn_2_final",
         "best_1500 | checkpoint_1000 checkpoint_2000 last",
+        "dqn_seed1_1000 dqn_seed1_2000 | dqn_seed2_final",
         "dqn | dqn+ | dqn++",
         "基线 | 对照 | dqn_β",
     ],
 )
 @pytest.mark.parametrize("folder", [".", "../dqn_vs_double"])
 def test_which_files_are_one_run_however_the_folder_is_typed(runs, folder, monkeypatch):
-    Path("dqn_vs_double").mkdir()
-    monkeypatch.chdir("dqn_vs_double")
+    Path("exp1/try2/dqn_vs_double").mkdir(parents=True)
+    monkeypatch.chdir("exp1/try2/dqn_vs_double")
     found = group_series(f"{folder}/{name}.pt" for name in runs.replace("|", "").split())
     names = (" ".join(Path(c.path).stem for c in series.checkpoints) for series in found)
     assert sorted(names) == sorted(runs.split(" | "))

@@ -66,13 +66,15 @@ def _telling(name: str) -> tuple[str, ...]:
 def _host(series: Series, numbered: list[Series]) -> Series | None:
     """A name that uses a series' words must use them all: `dqn` is not `dqn_soft`."""
     folders = PurePath(os.path.abspath(series.folder)).parts[-FOLDER_DEPTH:]
-    own, place = set(_telling(series.pattern)), set(_telling("/".join(folders)))
+    own, around = set(_telling(series.pattern)), set(_telling("/".join(folders)))
     said, algorithm = set(words(series.pattern)), _algorithm(series.pattern)
     # In a folder named for one algorithm, files called `dqn` are that algorithm's.
     agreeing = [set(), algorithm, *[{"dqn"}] * (algorithm == _algorithm("/".join(folders)))]
     exact, close = [], []
     for host in numbered:
         theirs = set(_telling(host.pattern))
+        # The 2 of a folder `exp2` must not let `seed2_final` join `seed1`.
+        place = {w for w in around if not w.isdigit()} if any(map(str.isdigit, theirs)) else around
         if not own <= theirs | place or (algorithm and _algorithm(host.pattern) not in agreeing):
             continue
         unsaid = theirs - own - place - set(UNIT_LABELS) if own & theirs else set()
