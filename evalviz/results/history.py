@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -33,11 +33,10 @@ def record_runs(
         others = {key: old for key, old in known.items() if key not in own}
         gone = {old.folder for old in others.values() if not os.path.exists(old.folder)}
         for run in runs:
-            for old in _step_folders(run, others.values()):
+            alike = [o for o in others.values() if (o.game, o.protocol) == (run.game, run.protocol)]
+            for old in _step_folders(run, alike):
                 delete_run(store, others.pop(old.id))
-            near = [
-                old for old in others.values() if old.folder in gone or old.folder == run.folder
-            ]
+            near = [old for old in alike if old.folder in gone or old.folder == run.folder]
             itself = known.get(run.id)
             if not itself:
                 run = _as_part(run, near, hash_of)
@@ -53,7 +52,8 @@ def record_runs(
                 "counts as another run. If it is that run, give it the same --algorithm and "
                 "--train-seed."
                 for old in near
-                if old.folder in gone and old.id in others and _may_continue(old, run)
+                if old.folder in gone and old.id in others
+                if old.leads_to(run) and not _named_apart(old, run)
             ]
             write_run(store, run)
             recorded.append(run)
@@ -71,14 +71,13 @@ def _known(store: Store) -> dict[str, StoredRun]:
     return known
 
 
-def _step_folders(run: StoredRun, others: Iterable[StoredRun]) -> list[StoredRun]:
+def _step_folders(run: StoredRun, others: list[StoredRun]) -> list[StoredRun]:
     """`1000/model.pt` and `2000/model.pt` pass for seeds until later folders show them as steps."""
     return [
         old
         for old in others
         if "/" in run.pattern
         and os.path.dirname(old.folder) == run.folder
-        and (old.game, old.protocol) == (run.game, run.protocol)
         and "train_seed" not in old.stated
         and old.weights <= run.weights
     ]
@@ -88,9 +87,9 @@ def _as_part(run: StoredRun, near: list[StoredRun], hash_of: Hasher) -> StoredRu
     """`best.pt`, scored or filmed alone, still belongs to the run beside it."""
 
     def hosts(old: StoredRun) -> bool:
-        alike = (old.folder, old.game, old.protocol) == (run.folder, run.game, run.protocol)
+        beside = old.folder == run.folder and old.pattern != run.pattern
         renamed = any(getattr(old, name) != value for name, value in run.stated.items())
-        if not alike or renamed or old.pattern == run.pattern or not old.same_recipe(run):
+        if not beside or renamed or not old.same_recipe(run):
             return False
         paths = [os.path.join(run.folder, file) for file in old.files | run.files]
         one_series = len(paths) > len(run.files) and len(group_series(paths)) == 1
@@ -101,11 +100,6 @@ def _as_part(run: StoredRun, near: list[StoredRun], hash_of: Hasher) -> StoredRu
         return run
     fields = "name", "pattern", "last", "algorithm", "train_seed", "trail"
     return replace(run, **{field: getattr(found[0], field) for field in fields})
-
-
-def _may_continue(old: StoredRun, new: StoredRun) -> bool:
-    alike = (old.game, old.protocol) == (new.game, new.protocol)
-    return alike and old.leads_to(new) and not _named_apart(old, new)
 
 
 def _named_apart(old: StoredRun, new: StoredRun) -> bool:
@@ -122,8 +116,6 @@ def _earlier(run: StoredRun, near: list[StoredRun], hash_of: Hasher) -> list[Sto
 
 def _continues(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
     """Whether `new` is `old` under another name, in a renamed folder, or with more files."""
-    if (old.game, old.protocol) != (new.game, new.protocol):
-        return False
     moved = old.folder != new.folder
     if _named_apart(old, new):
         renamed = not moved and old.leads_to(new) and old.same_recipe(new)
@@ -136,10 +128,8 @@ def _continues(old: StoredRun, new: StoredRun, hash_of: Hasher) -> bool:
         return not inherits or all(_on_disk(old, c, new, hash_of) for _, c in old.numbered)
     if old.pattern == new.pattern:
         related = bool(old.weights & new.weights) or not overwritten(old, new)
-        loose = not new.numbered and len(new.files) < len(old.files)
-        return (related or (loose and _remains(old, new, hash_of))) and not _trained_afresh(
-            old, new, hash_of
-        )
+        part = not new.numbered and len(new.files) < len(old.files) and _remains(old, new, hash_of)
+        return (related or part) and not _trained_afresh(old, new, hash_of)
     return old.files.keys() <= new.files.keys() and (old.leads_to(new) or not old.numbered)
 
 

@@ -44,17 +44,15 @@ def _ends_of_seeds(series: Series, found: list[Series]) -> list[Series]:
     if series.pattern.count("*") != 1 or not set(words(series.pattern)) & ROLES:
         return [series]
     numbered = [other for other in found if "*" in other.pattern and other is not series]
-    parts = [
-        replace(series, pattern=series.pattern.replace("*", str(c.step)), checkpoints=(bare,))
-        for c in series.checkpoints
-        for bare in [Checkpoint(path=c.path)]
-    ]
-    hosts = (_host(part, numbered) for part in parts)
-    named = (
-        h and str(c.step) in words(h.pattern)
-        for h, c in zip(hosts, series.checkpoints, strict=True)
-    )
-    return parts if all(named) else [series]
+    parts = []
+    for checkpoint in series.checkpoints:
+        number, bare = str(checkpoint.step), Checkpoint(path=checkpoint.path)
+        part = replace(series, pattern=series.pattern.replace("*", number), checkpoints=(bare,))
+        host = _host(part, numbered)
+        if not host or number not in words(host.pattern):
+            return [series]
+        parts.append(part)
+    return parts
 
 
 def _telling(name: str) -> tuple[str, ...]:
@@ -68,8 +66,9 @@ def _host(series: Series, numbered: list[Series]) -> Series | None:
     folders = PurePath(os.path.abspath(series.folder)).parts[-FOLDER_DEPTH:]
     own, around = set(_telling(series.pattern)), set(_telling("/".join(folders)))
     said, algorithm = set(words(series.pattern)), _algorithm(series.pattern)
-    # In a folder named for one algorithm, files called `dqn` are that algorithm's.
-    agreeing = [set(), algorithm, *[{"dqn"}] * (algorithm == _algorithm("/".join(folders)))]
+    agreeing = [set(), algorithm]
+    if algorithm == _algorithm("/".join(folders)):  # there, files called `dqn` are that algorithm's
+        agreeing.append({"dqn"})
     exact, close = [], []
     for host in numbered:
         theirs = set(_telling(host.pattern))
